@@ -1,0 +1,1 @@
+"""Mailboxes and actors: how events leave the training thread and commands come back."""

@@ -1,0 +1,160 @@
+"""Delivery from one mailbox to its subscriber's handlers."""
+
+import contextvars
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from evtrain.bus.aio import EventLoopHost
+from evtrain.bus.mailbox import Mailbox
+from evtrain.bus.subscriber import Subscriber
+from evtrain.errors import describe
+
+if TYPE_CHECKING:
+    from evtrain.bus.core import Bus
+
+current_actor: contextvars.ContextVar["Actor | None"] = contextvars.ContextVar(
+    "evtrain_actor", default=None
+)
+
+_CALLS_BETWEEN_YIELDS = 64  # handlers that never await must not starve the event loop
+_STOP_S = 1.0
+
+_Call = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class Actor:
+    """A thread that calls one subscriber's handlers, one at a time and in order.
+
+    The thread waits and reads the disk. When a handler returns an awaitable, the event loop
+    takes over for as long as the following handlers are `async def` too, so a hand-over is
+    paid once a batch and not once an event.
+    """
+
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        host: EventLoopHost,
+        bus: "Bus",
+    ) -> None:
+        self.bus = bus
+        self.mailbox = mailbox
+        self.name = mailbox.subscription.name
+        self.stats = mailbox.stats
+        self.flushing = False
+        self._host = host
+        self._in_hand = False
+        self._event_failed = False
+        self._marker: Future[None] | None = None
+        self._lock = threading.Lock()
+        self._async_handlers = {
+            id(route.function)
+            for route in mailbox.subscription.table.routes
+            if inspect.iscoroutinefunction(route.function)
+        }
+        self.thread = threading.Thread(target=self._serve, name=f"evtrain-{self.name}", daemon=True)
+
+    def abandon(self) -> None:
+        """Give up on the subscriber. The event in its hands counts as dropped."""
+        with self._lock:
+            self.stats.abandoned = True
+            self.mailbox.count_dropped(self._in_hand)
+            self._in_hand = False
+        self.mailbox.close()
+        self._pass_marker()
+
+    def stop(self) -> None:
+        """End the thread. If a drain was interrupted and it is still busy, leave it behind."""
+        if not self.stats.abandoned:
+            self.mailbox.close()
+            self.thread.join(_STOP_S)
+            if self.thread.is_alive():
+                self.abandon()
+
+    def _serve(self) -> None:
+        current_actor.set(self)
+        while not self.mailbox.closed:
+            self.mailbox.arrival().result()
+            try:
+                self.mailbox.refill()
+            except Exception as error:  # the backlog is unreadable, and order is promised
+                self._fail(error)
+                self.mailbox.close()
+            started = time.perf_counter()
+            self._deliver(self._calls())
+            self.stats.seconds += time.perf_counter() - started
+
+    def _calls(self) -> Iterator[_Call]:
+        """The calls to make for what is in memory. Each is accounted for when it returns."""
+        mailbox, stats = self.mailbox, self.stats
+        table, owner = mailbox.subscription.table, mailbox.subscription.owner
+        settle = [(owner.caught_up, ())] if isinstance(owner, Subscriber) else []
+        unsettled = False
+        while (item := mailbox.pop()) is not None:
+            if isinstance(item, Future):
+                self._marker = item
+                yield from settle
+                unsettled = False
+                self._pass_marker()
+                continue
+            self._in_hand, self._event_failed, unsettled = True, False, True
+            for function, _, every_n_steps in table[type(item)]:
+                if every_n_steps == 1 or item.falls_on(every_n_steps):
+                    yield function, (item,)
+            with self._lock:
+                self._in_hand = False
+                if stats.abandoned:
+                    return
+                if self._event_failed:
+                    stats.failed += 1
+                else:
+                    stats.delivered += 1
+        if unsettled and not mailbox.closed:
+            yield from settle
+
+    def _deliver(self, calls: Iterator[_Call]) -> None:
+        call = next(calls, None)
+        while call is not None:
+            try:
+                result = call[0](*call[1])
+                if result is not None and inspect.isawaitable(result):
+                    call = self._host.call(self._deliver_async, result, calls)
+                    continue
+            except BaseException as error:  # SystemExit too: it would end this thread silently
+                self._fail(error)
+            call = next(calls, None)
+
+    async def _deliver_async(self, first: Awaitable[Any], calls: Iterator[_Call]) -> _Call | None:
+        """Await `first` and the async calls that follow. Return the next plain one."""
+        call: _Call | None = (lambda: first, ())
+        count = 0
+        while call is not None and (count == 0 or id(call[0]) in self._async_handlers):
+            try:
+                await call[0](*call[1])
+            except anyio.get_cancelled_exc_class():
+                raise
+            except BaseException as error:  # SystemExit would end the shared event loop
+                self._fail(error)
+            count += 1
+            if count % _CALLS_BETWEEN_YIELDS == 0:
+                await checkpoint()
+            call = next(calls, None)
+        return call
+
+    def _pass_marker(self) -> None:
+        with self._lock:
+            marker, self._marker = self._marker, None
+        if marker is not None:
+            marker.set_result(None)
+
+    def _fail(self, error: BaseException) -> None:
+        self._event_failed = True
+        if self.stats.error is None and not self.stats.abandoned:
+            self.stats.error = describe(error)
+            self.bus.report(self, error)

@@ -1,0 +1,114 @@
+"""Where threads meet an event loop."""
+
+import contextlib
+import contextvars
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import anyio
+from anyio.from_thread import BlockingPortal
+from anyio.lowlevel import current_token
+
+logger = logging.getLogger("evtrain")
+
+T = TypeVar("T")
+
+
+async def completion(future: Future[Any]) -> None:
+    """Wait for `future` on whichever loop is running. Cancelling leaves the future alone."""
+    if future.done():
+        return
+    token, done = current_token(), anyio.Event()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(anyio.RunFinishedError):  # the waiter gave up long ago
+            token.try_run_sync_soon(done.set)
+
+    future.add_done_callback(wake)
+    await done.wait()
+
+
+class EventLoopHost:
+    """The loop that one run's `async def` handlers share.
+
+    With `borrowed`, the caller awaits `serve()` on its own loop. Otherwise the first
+    handler starts a thread, so a run that has none pays nothing.
+    """
+
+    def __init__(self, borrowed: bool) -> None:
+        self._borrowed = borrowed
+        self._portal: Future[BlockingPortal] = Future()
+        self._closed: Future[None] = Future()
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    async def serve(self) -> None:
+        # Shielded: a cancelled `afit` still drains its subscribers here.
+        with anyio.CancelScope(shield=True):
+            async with BlockingPortal() as portal:
+                self._portal.set_result(portal)
+                try:
+                    await completion(self._closed)
+                finally:
+                    await portal.stop(cancel_remaining=True)
+
+    def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
+        with self._lock:
+            if not self._borrowed and self._thread is None:
+                self._thread = threading.Thread(
+                    target=anyio.run, args=(self.serve,), name="evtrain-loop", daemon=True
+                )
+                self._thread.start()
+        return self._portal.result().call(function, *args)
+
+    def close(self, timeout_s: float) -> None:
+        """Cancel what still runs. A handler that blocks the loop is left behind."""
+        if not self._closed.done():
+            self._closed.set_result(None)
+        if self._thread is not None:
+            self._thread.join(timeout_s)
+
+
+async def run_beside_loop(work: Callable[[EventLoopHost], T], stop: Callable[[], object]) -> T:
+    """Do `work` on a thread of its own, lending it this loop.
+
+    When cancelled, call `stop` and go on lending the loop until the work has ended.
+    """
+    host, outcome = EventLoopHost(borrowed=True), Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(host))
+        except BaseException as error:
+            outcome.set_exception(error)
+        finally:
+            host.close(0)
+
+    async def lend() -> None:
+        await host.serve()
+        with anyio.CancelScope(shield=True):
+            await completion(outcome)
+
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=(run,), name="evtrain-training"
+    )
+    thread.start()
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(lend)
+            try:
+                await completion(outcome)
+            finally:
+                if not outcome.done():
+                    stop()
+    except BaseException:
+        if outcome.done() and (error := outcome.exception()) is not None:
+            logger.error("The run failed while it was being cancelled.", exc_info=error)
+        raise
+    finally:
+        if outcome.done():
+            thread.join()
+    return outcome.result()

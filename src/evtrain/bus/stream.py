@@ -1,0 +1,54 @@
+"""Events as an async iterator."""
+
+from typing import Self
+
+import anyio.to_thread
+
+from evtrain.bus.aio import completion
+from evtrain.bus.mailbox import Mailbox
+from evtrain.events import AfterRun, Event
+
+
+class EventStream:
+    """One run's events, from when the stream was made until `AfterRun`.
+
+    The run never waits for a stream's reader to finish, so it can also be read afterwards.
+    Closing the stream, or dropping the last reference to it, unsubscribes.
+    """
+
+    def __init__(self, mailbox: Mailbox, types: tuple[type[Event], ...]) -> None:
+        self.stats = mailbox.stats
+        self._mailbox = mailbox
+        self._types = types
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        mailbox = self._mailbox
+        while not mailbox.closed:
+            event = mailbox.pop()
+            if isinstance(event, AfterRun):
+                mailbox.unsubscribe()
+            if isinstance(event, self._types):
+                self.stats.delivered += 1
+                return event
+            if mailbox.spilled:
+                await anyio.to_thread.run_sync(mailbox.refill)
+            else:
+                await completion(mailbox.arrival())
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self._mailbox.unsubscribe()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        # The collector may run this while the mailbox's lock is held, so it takes none.
+        self._mailbox.until_seq = 0
+        self._mailbox.closed = True

@@ -1,0 +1,81 @@
+"""What a user tells the bus about an observer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from evtrain.bus.routes import Route, RouteTable, check_signature, marked_routes
+from evtrain.errors import ConfigurationError, suggest
+
+Overflow = Literal["spill", "drop_oldest", "block"]
+DEFAULT_CAPACITY = 4096
+
+
+class Subscriber:
+    """An observer with one mailbox. Mark its handlers with `@ev.on(EventType)`.
+
+    Set `capacity`, `overflow` and `critical` on the class or the instance.
+    """
+
+    capacity: int = DEFAULT_CAPACITY
+    overflow: Overflow = "spill"
+    critical: bool = False
+
+    def caught_up(self) -> None:
+        """Called when the mailbox runs empty and before a flush ends: write buffers here."""
+
+
+@dataclass
+class SubscriberStats:
+    """What became of one subscriber's events in one run."""
+
+    delivered: int = 0  # handled without an error
+    failed: int = 0
+    dropped: int = 0
+    peak_lag: int = 0  # the most events that waited at once
+    seconds: float = 0.0  # spent in its handlers
+    abandoned: bool = False
+    error: str | None = None  # the first one
+
+
+class Subscription:
+    """A subscriber's routes and mailbox options. It lasts from run to run."""
+
+    def __init__(
+        self,
+        owner: Any,
+        name: str,
+        routes: Iterable[Route],
+        capacity: int = DEFAULT_CAPACITY,
+        overflow: Overflow = "spill",
+        critical: bool = False,
+    ) -> None:
+        if type(capacity) is not int or capacity < 1:
+            raise ConfigurationError(f"capacity of {name} must be 1 or more, got {capacity!r}.")
+        if overflow not in get_args(Overflow):
+            hint = suggest(overflow, get_args(Overflow))
+            raise ConfigurationError(f"{name} has the unknown overflow {overflow!r}. {hint}")
+        self.owner = owner
+        self.name = name
+        self.table = RouteTable(routes)
+        self.capacity = capacity
+        self.overflow = overflow
+        self.critical = critical
+        for route in self.table.routes:
+            check_signature(route.function, "The subscriber", "event")
+
+    @classmethod
+    def of(cls, subscriber: Subscriber) -> "Subscription":
+        if not isinstance(subscriber, Subscriber):
+            raise ConfigurationError(
+                f"A subscriber must be an instance of an ev.Subscriber class, got {subscriber!r}. "
+                "Add a function with `@trainer.on(EventType)`, and an ev.Hook with `hooks=`."
+            )
+        return cls(
+            subscriber,
+            type(subscriber).__name__,
+            marked_routes(subscriber),
+            subscriber.capacity,
+            subscriber.overflow,
+            subscriber.critical,
+        )

@@ -1,0 +1,1 @@
+"""Loaders as the loop sees them: lengths, limits, position and batch sizes."""

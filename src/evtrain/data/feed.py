@@ -1,0 +1,102 @@
+"""A loader with its limit."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from evtrain.errors import ConfigurationError
+
+
+class Feed:
+    """Any iterable of batches. `length` is a forecast: loaders can be wrong about theirs."""
+
+    def __init__(
+        self, source: Any, role: str, limit: float | None, name: str | None = None
+    ) -> None:
+        self.name = name
+        self.source = source
+        self.label = f"The {role} data" + (f" {name!r}" if name else "")
+        map_style = isinstance(source, Dataset) and not isinstance(source, IterableDataset)
+        if map_style or not isinstance(source, Iterable) or isinstance(source, str | Mapping):
+            raise ConfigurationError(
+                f"{self.label} must be an iterable of batches, not {type(source).__name__}. "
+                "Pass a DataLoader, or a list of batches."
+            )
+        self.one_shot = isinstance(source, Iterator)
+        self.length = self.full_length = _length(source)
+        self.limit = self._count(limit)
+        if self.limit is not None and self.length is not None:
+            self.length = min(self.length, self.limit)
+        elif self.limit is not None:
+            self.length = self.limit
+        if self.length == 0 and self.limit != 0:
+            raise self.empty_error()
+
+    def _count(self, limit: float | None) -> int | None:
+        if limit is None or isinstance(limit, int):
+            return limit
+        if limit in (0, 1):
+            return None if limit else 0
+        if self.length is None:
+            raise ConfigurationError(
+                f"{self.label} has no length, so its limit cannot be the fraction {limit}. "
+                "Give a number of batches."
+            )
+        return max(1, int(self.length * limit))
+
+    def batches(self, taken: int = 0) -> Iterator[Any]:
+        """A pass over the data, of which a one-shot source has given `taken` batches already."""
+        if self.limit is None:
+            batches: Iterator[Any] = iter(self.source)
+            return batches
+        return itertools.islice(self.source, max(0, self.limit - taken))
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        owners = (self.source, getattr(self.source, "sampler", None))
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def empty_error(self) -> ConfigurationError:
+        if self.one_shot:
+            fix = "It is an iterator, which can be read only once: pass a DataLoader or a list."
+        elif getattr(self.source, "drop_last", False):
+            fix = "With drop_last=True, the dataset needs at least batch_size samples."
+        else:
+            fix = "Check that its dataset holds samples and can be read more than once."
+        return ConfigurationError(f"{self.label} is empty. {fix}")
+
+
+def _length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):  # a DataLoader over a stream has `__len__` too
+        return None
+
+
+def evaluation_feeds(data: Any, role: str, limit: float | None) -> list[Feed]:
+    """One feed for a loader, or one for each in a mapping or a list of loaders."""
+    if isinstance(data, list | tuple) and data and all(map(_is_loader, data)):
+        data = dict(enumerate(data))
+    if not isinstance(data, Mapping):
+        return [Feed(data, role, limit)]
+    if not data:
+        raise ConfigurationError(f"The {role} data is an empty mapping. Give it a loader.")
+    return [Feed(source, role, limit, str(name)) for name, source in data.items()]
+
+
+def _is_loader(value: Any) -> bool:
+    return isinstance(value, DataLoader | IterableDataset | Iterator)
+
+
+def total_length(feeds: Iterable[Feed], each_at_most: int | None = None) -> int | None:
+    total = 0
+    for feed in feeds:
+        bounds = [bound for bound in (feed.length, each_at_most) if bound is not None]
+        if not bounds:
+            return None
+        total += min(bounds)
+    return total

@@ -1,0 +1,34 @@
+"""Walking the containers that batches, outputs and state dicts come in."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of `value` in the same container types, with `convert` applied to the rest."""
+    if isinstance(value, Tensor | PackedSequence):  # the latter keeps a part on the CPU
+        return convert(value)
+    if isinstance(value, tuple):
+        items = [map_leaves(item, convert) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, list):
+        return [map_leaves(item, convert) for item in value]
+    if isinstance(value, MutableMapping):
+        mapping = copy.copy(value)  # keeps a subclass and its attributes
+        for key, item in value.items():
+            mapping[key] = map_leaves(item, convert)
+        return mapping
+    if isinstance(value, Mapping):
+        return {key: map_leaves(item, convert) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            # Not `setattr`: the dataclass may be frozen.
+            object.__setattr__(record, field.name, map_leaves(getattr(value, field.name), convert))
+        return record
+    return convert(value)

@@ -1,0 +1,43 @@
+"""Everything evtrain raises on its own account."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EvtrainError(Exception):
+    """The base of evtrain's exceptions. Errors from a step or a hook are never wrapped."""
+
+
+class ConfigurationError(EvtrainError, ValueError):
+    """A setting, step, loader or handler cannot work as given."""
+
+
+class NonFiniteLossError(EvtrainError):
+    """The loss became NaN or infinite after `step` whole updates."""
+
+    def __init__(self, loss: float, step: int, advice: str) -> None:
+        super().__init__(loss, step, advice)
+        self.loss, self.step, self.advice = loss, step, advice
+
+    def __str__(self) -> str:
+        return f"The loss is {self.loss} in step {self.step + 1}. {self.advice}"
+
+
+class CheckpointError(EvtrainError):
+    """A checkpoint could not be written or read."""
+
+
+class SubscriberError(EvtrainError):
+    """A subscriber marked `critical` failed or was abandoned."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The sentence that follows "there is no such name"."""
+    names = sorted(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    guess = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{guess}Known names: {', '.join(names) or 'none'}."
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

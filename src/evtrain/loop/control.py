@@ -1,0 +1,137 @@
+"""The step boundary: where commands, time limits, back-pressure and saves take effect."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from queue import Empty
+from typing import TYPE_CHECKING, Protocol
+
+from evtrain.bus.inbox import Ticket
+from evtrain.commands import Pause, Resume, Save, ScaleLearningRate, Stop, Validate
+from evtrain.errors import ConfigurationError, describe
+from evtrain.events import CommandApplied
+
+if TYPE_CHECKING:
+    from evtrain.loop.session import Session
+
+_PAUSED_POLL_S = 0.1  # for `max_time`; a command wakes the loop at once
+_CONGESTED_POLL_S = 0.002
+
+
+class Saver(Protocol):
+    """What the loop needs of checkpointing. All of it is called where the state is whole."""
+
+    def save_if_due(self) -> None: ...
+
+    def save(self) -> Future[Path]: ...
+
+    def finish(self, save_first: bool) -> None: ...
+
+
+class Control:
+    def __init__(self, session: "Session") -> None:
+        self.stopping = False
+        self.saver: Saver | None = None
+        self.validate: Callable[[], bool] | None = None  # says whether the pass was whole
+        self._session = session
+        self._bus = session.bus
+        self._queue = session.bus.inbox.queue
+        self._paused = self._pause_lifted = False
+        self._started = time.monotonic()
+        self._deadline = math.inf
+        if session.verb == "fit" and session.settings.max_time is not None:
+            left_s = session.settings.max_time.total_seconds() - session.run.elapsed_s
+            self._deadline = self._started + left_s
+
+    def serve(self) -> None:
+        """Apply waiting commands, and stay here while paused or held up by a full mailbox."""
+        while True:
+            if time.monotonic() >= self._deadline:
+                self.stopping = True
+            if not self._queue.empty():
+                wait_s = 0.0
+            elif self.stopping:
+                return
+            elif self._paused and not self._pause_lifted:
+                wait_s = _PAUSED_POLL_S
+            elif self._bus.blocking and self._bus.congested():
+                wait_s = _CONGESTED_POLL_S
+            else:
+                return
+            try:
+                item = self._queue.get(timeout=wait_s)
+            except Empty:
+                continue
+            if isinstance(item, BaseException):
+                raise item
+            self._serve_ticket(item)
+
+    def _serve_ticket(self, ticket: Ticket) -> None:
+        step = self._session.run.step
+        try:
+            outcome = self._apply(ticket)
+        except BaseException as error:
+            ticket.reject(f"the run failed: {describe(error)}")
+            raise
+        if isinstance(outcome, str):
+            ticket.reject(outcome)
+            return
+        if outcome is None:
+            ticket.accept(step)
+        else:
+            outcome.add_done_callback(lambda saved: _resolve_save(ticket, step, saved))
+        self._session.emit(CommandApplied, command=ticket.command)
+
+    def _apply(self, ticket: Ticket) -> str | Future[Path] | None:
+        """Returns why the command is rejected, the write that it waits for, or nothing."""
+        run = self._session.run
+        match ticket.command:
+            case Stop():
+                self.stopping = True
+            case Pause():
+                self._paused = True
+            case Resume():
+                self._paused = False
+            case _ if self._session.verb != "fit":
+                return f"{self._session.verb} is running, and this command needs a fit"
+            case Save():
+                return self.saver.save() if self.saver else "checkpoints are switched off"
+            case Validate():
+                return self._validate_now()
+            case ScaleLearningRate(factor=factor, optimizer=name):
+                assert run.optimization is not None
+                try:
+                    run.optimization.scale_rates(factor, name)
+                except ConfigurationError as error:
+                    return str(error)
+            case unknown:
+                return f"{type(unknown).__name__} is not a command that the loop knows"
+        return None
+
+    def _validate_now(self) -> str | None:
+        if self.validate is None:
+            return "fit has no validation data"
+        if self._session.run.stage != "train":
+            return "a validation is running already"
+        self._pause_lifted = self._paused  # or a paused run would hold this validation too
+        whole = self.validate()
+        self._pause_lifted = False
+        if whole and self.saver:
+            self.saver.save_if_due()  # these very weights may be the best so far
+        return None if whole else "the run was stopped first"
+
+    def finish(self) -> None:
+        """Save the final state, unless the run failed part-way, and wait for the writer."""
+        if self._session.verb == "fit":
+            self._session.run.elapsed_s += time.monotonic() - self._started
+        if self.saver is not None:
+            self.saver.finish(save_first=self._session.error is None)
+
+
+def _resolve_save(ticket: Ticket, step: int, saved: Future[Path]) -> None:
+    if (error := saved.exception()) is not None:
+        ticket.reject(describe(error))
+    else:
+        ticket.accept(step, str(saved.result()))

@@ -1,0 +1,113 @@
+"""The arithmetic that makes a window of batches act as one large batch."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from evtrain.metrics.readout import Scalar
+
+
+def parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """Each parameter once, also where two optimizers share it."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list({id(p): p for group in groups for p in group["params"]}.values())
+
+
+def gradients(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p.grad for p in parameters(optimizers) if p.grad is not None]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    if type(optimizer).zero_grad is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    # What the method does, less a profiler scope that costs a tenth of a small model's step.
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def clip(optimizers: Iterable[Optimizer], max_norm: float) -> None:
+    nn.utils.clip_grad_norm_(parameters(optimizers), max_norm)
+
+
+class WindowWeights:
+    """Weighs each batch's loss before the window's total weight is known.
+
+    Each is scaled as if all batches weighed as much as the first, which keeps gradients in
+    their usual range, and `correct` mends the sum. Equal batches need no mending, so they
+    give the bits of the customary `(loss / n).backward()`. A weight may be on the device.
+    """
+
+    def __init__(self, batches: int) -> None:
+        self._batches = batches
+        self._guess: Any = 0.0  # of the total
+        self._total: Any = 0.0
+        self._weighted_loss: Any = 0.0
+
+    def add(self, loss: Tensor, weight: Scalar) -> Tensor:
+        self._guess = _unless_zero(self._guess, weight * self._batches)
+        self._total = self._total + weight
+        term = loss.detach().float() * weight
+        if isinstance(weight, Tensor) or not weight:
+            term = term.masked_fill(torch.as_tensor(weight == 0), 0)  # it may be NaN
+        self._weighted_loss = self._weighted_loss + term
+        share: Scalar = weight / _unless_zero(self._guess, 1.0)
+        return loss * share
+
+    def correct(self, optimizers: Iterable[Optimizer]) -> None:
+        factor = self._guess / _unless_zero(self._total, 1.0)
+        if (isinstance(factor, Tensor) or factor != 1) and (grads := gradients(optimizers)):
+            torch._foreach_mul_(grads, factor.float() if isinstance(factor, Tensor) else factor)
+
+    def mean_loss(self) -> Tensor:
+        mean: Tensor = self._weighted_loss / _unless_zero(self._total, 1.0)
+        return mean
+
+
+def _unless_zero(value: Any, fallback: Any) -> Any:
+    return (
+        torch.where(value != 0, value, fallback) if isinstance(value, Tensor) else value or fallback
+    )
+
+
+@contextlib.contextmanager
+def masked_unless(counts: Tensor, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Zero the gradients made inside, on the device, unless `counts` is true.
+
+    A mean over no tokens has NaN gradients, which a factor of 0 would not remove, and the
+    host cannot skip that backward pass without waiting for the weight.
+    """
+
+    def mask(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.is_sparse:
+            return gradient
+        return torch.where(counts, gradient, 0)
+
+    handles = [p.register_hook(mask) for p in parameters(optimizers) if p.requires_grad]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+class RunningStats:
+    """The buffers of norm layers, which a skipped step's forward pass has already spoilt."""
+
+    def __init__(self, model: nn.Module) -> None:
+        norms = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
+        self._live = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
+        self._saved: list[tuple[Tensor, Tensor]] = []
+
+    def remember(self) -> None:
+        lazy = nn.parameter.UninitializedBuffer
+        self._saved = [(live, live.clone()) for live in self._live if not isinstance(live, lazy)]
+
+    def restore(self) -> None:
+        for live, saved in self._saved:
+            live.copy_(saved)

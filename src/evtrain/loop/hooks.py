@@ -1,0 +1,54 @@
+"""Handlers that run inline on the training thread and may change the run."""
+
+from collections.abc import Iterable
+
+from evtrain import events
+from evtrain.bus.routes import Route, RouteTable, check_inline, marked_routes, name_of
+from evtrain.errors import ConfigurationError
+
+_INLINE = [
+    cls
+    for name, cls in vars(events).items()
+    if name.startswith(("Before", "After")) or name in ("NonFiniteLoss", "CommandApplied")
+]
+
+
+class Hook:
+    """Mark its methods with `@ev.on(EventType)`. They are called with `(event, run)`."""
+
+
+class Hooks:
+    """A trainer's hooks, in the order in which they were added."""
+
+    def __init__(self) -> None:
+        self.table = RouteTable(())
+        self._owned: list[tuple[object, Route]] = []
+
+    def add(self, hook: object) -> None:
+        if not isinstance(hook, Hook):
+            raise ConfigurationError(
+                f"A hook must be an instance of an ev.Hook class, got {hook!r}. Add a function "
+                "with `@trainer.hook(EventType)`, and an ev.Subscriber with `subscribers=`."
+            )
+        self.add_routes(hook, marked_routes(hook))
+
+    def add_routes(self, owner: object, routes: Iterable[Route]) -> None:
+        added = [(owner, route) for route in routes]
+        for _, route in added:
+            check_inline(route.function, "The hook", "event", "run")
+            for cls in route.types:
+                if not any(issubclass(inline, cls) for inline in _INLINE):
+                    raise ConfigurationError(
+                        f"The hook `{name_of(route.function)}` would never be called: the loop "
+                        f"does not publish {cls.__name__} itself. Use `@trainer.on`."
+                    )
+        self._set([*self._owned, *added])
+
+    def remove(self, owner: object) -> bool:
+        before = len(self._owned)
+        self._set([pair for pair in self._owned if pair[0] != owner])
+        return len(self._owned) < before
+
+    def _set(self, owned: list[tuple[object, Route]]) -> None:
+        self._owned = owned
+        self.table = RouteTable(route for _, route in owned)

@@ -1,0 +1,55 @@
+"""Prediction: the outputs themselves, with no metrics and no events of its own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from evtrain.bus.routes import check_inline
+from evtrain.data.feed import Feed, evaluation_feeds
+from evtrain.device.precision import autocast
+from evtrain.device.tensors import map_leaves
+from evtrain.loop.evaluation import Step, evaluating
+from evtrain.loop.session import Session
+
+
+def plan_prediction(data: Any, step: Step | None, session: Session) -> Callable[[], Any]:
+    step = step or _forward
+    check_inline(step, "The step", "model", "batch")
+    step = autocast(step, session.settings.precision, session.run.device)
+    feeds = evaluation_feeds(data, "prediction", session.settings.fast_dev_run or None)
+
+    def predict() -> Any:
+        with evaluating(session.run.model):
+            outputs = [_outputs(session, step, feed) for feed in feeds]
+        if isinstance(data, Mapping):
+            return dict(zip(data, outputs, strict=True))
+        return outputs[0] if feeds[0].name is None else outputs
+
+    return predict
+
+
+def _outputs(session: Session, step: Step, feed: Feed) -> list[Any]:
+    run, outputs = session.run, list[Any]()
+    run.loader = feed.name
+    for batch in feed.batches():
+        session.control.serve()
+        if session.control.stopping:
+            return outputs
+        run.batch = session.device.move(batch)
+        outputs.append(map_leaves(step(run.model, run.batch), _to_cpu))
+        session.publish_logged(after_batch=False)
+    if not outputs:
+        raise feed.empty_error()
+    return outputs
+
+
+def _forward(model: nn.Module, batch: Any) -> Any:
+    """Of an `(inputs, targets)` pair, the model gets the inputs."""
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(batch[0] if isinstance(batch, list | tuple) else batch)
+
+
+def _to_cpu(leaf: Any) -> Any:
+    return leaf.cpu() if isinstance(leaf, Tensor) else leaf

@@ -1,0 +1,144 @@
+"""The live state that hooks and steps can see, and the functions that find it."""
+
+import contextvars
+import os
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from evtrain.data.position import EpochStart
+from evtrain.device.precision import LossScaling
+from evtrain.errors import ConfigurationError, EvtrainError
+from evtrain.loop.optimization import Optimization
+from evtrain.metrics.media import Media
+from evtrain.metrics.recorder import Tally
+from evtrain.values import Metrics, flatten
+
+if TYPE_CHECKING:
+    from evtrain.loop.session import Session
+    from evtrain.loop.update import Updater
+
+
+class Run:
+    """A trainer's live state. It lasts from one verb to the next; hooks get it as `run`."""
+
+    rank = 0
+    world_size = 1
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.epoch = 0  # the index of the current epoch, and so the number completed
+        self.iter = 0  # training batches completed
+        self.step = 0  # updates completed
+        self.skipped_steps = 0
+        self.total_steps: int | None = None
+        self.stage: str | None = None
+        self.loader: str | None = None
+        self.sanity = False
+        self.device = torch.device("cpu")
+        self.batch: Any = None
+        self.outputs: Mapping[str, Any] = {}
+
+        # The rest belongs to the loop.
+        self.batches_in_epoch = 0
+        self.epoch_start: EpochStart | None = None
+        self.validations = 0
+        self.validation_due = False
+        self.validated_at: tuple[int, int] | None = None  # epoch, iter
+        self.elapsed_s = 0.0
+        self.tally = Tally()
+        self.latest: dict[str, float] = {}
+        self.optimization: Optimization | None = None
+        self.scaling: LossScaling | None = None
+        self.session: Session | None = None
+        self.updater: Updater | None = None
+
+    @property
+    def optimizers(self) -> Mapping[str, Optimizer]:
+        """The optimizers by name. One that was given no name is `"default"`."""
+        return self.optimization.optimizers if self.optimization else {}
+
+    @property
+    def optimizer(self) -> Optimizer:
+        if len(self.optimizers) != 1:
+            raise ConfigurationError(
+                f"run.optimizer needs exactly one optimizer, and there are "
+                f"{len(self.optimizers)}. Use run.optimizers[name]."
+            )
+        return next(iter(self.optimizers.values()))
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The latest value of every metric. On CUDA, reading this waits for the device."""
+        if self.session is None:
+            return Metrics(dict(self.latest))
+        self.session.readout.settle()
+        return Metrics(dict(self.session.recorder.latest))
+
+    def apply(self, name: str | None = None) -> None:
+        """Inside `update`: clip the gradients of this optimizer, or of all, and step."""
+        if self.updater is None:
+            raise EvtrainError("run.apply() works only inside an `update` function.")
+        self.updater.apply(name)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the model that a checkpoint holds. The tensors are the live ones."""
+        scalers = self.scaling.scalers if self.scaling else {}
+        return {
+            "counters": {
+                "epoch": self.epoch,
+                "iter": self.iter,
+                "step": self.step,
+                "batches_in_epoch": self.batches_in_epoch,
+                "skipped_steps": self.skipped_steps,
+            },
+            **(self.optimization.state_dict() if self.optimization else {}),
+            "scalers": {name: scaler.state_dict() for name, scaler in scalers.items()},
+        }
+
+
+active_run: contextvars.ContextVar[Run | None] = contextvars.ContextVar("evtrain_run", default=None)
+
+if hasattr(os, "register_at_fork"):
+    # A loader worker's copy of the run is dead: what it logged there would vanish.
+    os.register_at_fork(after_in_child=lambda: active_run.set(None))
+
+
+def current_run() -> Run:
+    """The live `Run`, from inside a step or a hook."""
+    run = active_run.get()
+    if run is None or run.session is None:
+        raise EvtrainError("ev.current_run() works only inside a step or a hook.")
+    return run
+
+
+def log(
+    name: str,
+    value: Any,
+    *,
+    on_step: bool = True,
+    on_epoch: bool = True,
+    prog_bar: bool = False,
+    weight: Any = None,
+) -> None:
+    """Log a number, a mapping of numbers, `ev.Image`, `ev.Histogram` or `ev.Text`.
+
+    `weight` defaults to the batch's. Outside a step or a hook this only warns, so that a
+    model which logs can still be called on its own.
+    """
+    run = active_run.get()
+    if run is None or run.session is None:
+        warnings.warn(f"ev.log({name!r}) outside a step or a hook logs nothing.", stacklevel=2)
+        return
+    if not (on_step or on_epoch):
+        raise ConfigurationError(f"ev.log({name!r}) needs on_step or on_epoch to be true.")
+    recorder = run.session.recorder
+    for key, item in flatten(value, f"{name}/") if isinstance(value, Mapping) else [(name, value)]:
+        if not isinstance(item, Media):
+            recorder.log(key, item, on_step, on_epoch, prog_bar, weight)
+        elif recorder.publishes:
+            recorder.media.append((recorder.full_name(key), item.capture(run.session.device)))

@@ -1,0 +1,138 @@
+"""The trainer's settings."""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+import torch
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from evtrain.device.backends import Device
+from evtrain.errors import ConfigurationError, suggest
+
+_PRECISION_ALIASES = {
+    "32": "fp32",
+    "32-true": "fp32",
+    "bf16-mixed": "bf16",
+    "16": "fp16",
+    "16-mixed": "fp16",
+}
+
+_Count = Annotated[int, Field(strict=True, ge=0)]
+_Batches = _Count | Annotated[float, Field(ge=0, le=1)]
+_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_Precision = Annotated[
+    Literal["fp32", "bf16", "fp16"],
+    BeforeValidator(lambda value: _PRECISION_ALIASES.get(str(value), value)),
+]
+
+
+class Settings(BaseModel):
+    """Validated settings. docs/trainer.md says what each one does."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", arbitrary_types_allowed=True, validate_default=True
+    )
+
+    max_epochs: NonNegativeInt | None = None
+    max_steps: NonNegativeInt | None = None
+    max_time: Annotated[timedelta, Field(gt=timedelta(0))] | None = None
+    limit_train_batches: _Batches | None = None
+    limit_val_batches: _Batches | None = None
+    limit_test_batches: _Batches | None = None
+    val_every_n_steps: PositiveInt | None = None
+    val_every_n_epochs: PositiveInt | None = None
+    num_sanity_val_steps: NonNegativeInt = 2
+    fast_dev_run: NonNegativeInt = 0
+    overfit_batches: _Batches = 0
+    accumulate_grad_batches: PositiveInt = 1
+    gradient_clip_val: PositiveFloat | None = None
+    on_nonfinite: Literal["stop", "skip"] = "stop"
+    precision: _Precision = "fp32"
+    device: str | torch.device | Device = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    log_every_n_steps: PositiveInt = 1
+    progress_bar_refresh_rate: NonNegativeInt | None = None
+    drain_timeout: PositiveFloat = 60.0
+    default_root_dir: _Folder = Path()
+    log_dir: _Folder | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            problems: dict[str, list[str]] = {}
+            for problem in error.errors():
+                problems.setdefault(str(problem["loc"][0]), []).append(problem["msg"])
+            lines = [
+                f"{name}={given[name]!r}: {', or '.join(dict.fromkeys(messages))}."
+                if name in cls.model_fields
+                else f"There is no setting {name!r}. {suggest(name, cls.model_fields)}"
+                for name, messages in problems.items()
+            ]
+            raise ConfigurationError("\n".join(lines)) from None
+
+    def overridden(self, given: Mapping[str, Any]) -> Self:
+        return self.parse({**dict(self), **given}) if given else self
+
+    def resolved(self) -> Self:
+        """With the defaults that depend on other settings filled in."""
+        update: dict[str, Any] = {}
+        if (self.max_epochs, self.max_steps, self.max_time) == (None, None, None):
+            update["max_epochs"] = 1
+        if self.val_every_n_steps is None and self.val_every_n_epochs is None:
+            update["val_every_n_epochs"] = 1
+        if self.overfit_batches:
+            update["limit_train_batches"] = self.overfit_batches
+        if self.fast_dev_run:
+            update |= {
+                "max_epochs": 1,
+                "max_steps": None,
+                "val_every_n_steps": None,
+                "val_every_n_epochs": 1,
+                "num_sanity_val_steps": 0,
+                "limit_train_batches": self.fast_dev_run,
+                "limit_val_batches": 0 if self.limit_val_batches == 0 else self.fast_dev_run,
+                "limit_test_batches": self.fast_dev_run,
+            }
+        return self.model_copy(update=update)
+
+
+class SettingsArguments(TypedDict, total=False):
+    """`Settings` as keyword arguments, for editors. A test keeps the two in step."""
+
+    max_epochs: int | None
+    max_steps: int | None
+    max_time: float | str | timedelta | None
+    limit_train_batches: float | None
+    limit_val_batches: float | None
+    limit_test_batches: float | None
+    val_every_n_steps: int | None
+    val_every_n_epochs: int | None
+    num_sanity_val_steps: int
+    fast_dev_run: int
+    overfit_batches: float
+    accumulate_grad_batches: int
+    gradient_clip_val: float | None
+    on_nonfinite: Literal["stop", "skip"]
+    precision: Literal["fp32", "bf16", "fp16", "32-true", "bf16-mixed", "16-mixed", 32, 16]
+    device: str | torch.device | Device
+    seed: int | None
+    log_every_n_steps: int
+    progress_bar_refresh_rate: int | None
+    drain_timeout: float
+    default_root_dir: str | os.PathLike[str]
+    log_dir: str | os.PathLike[str] | None

@@ -1,0 +1,234 @@
+"""The training loop: epochs, windows of batches, and when to validate."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from evtrain.data.feed import Feed, total_length
+from evtrain.data.position import EpochStart
+from evtrain.errors import ConfigurationError, NonFiniteLossError
+from evtrain.events import (
+    AfterTrain,
+    AfterTrainEpoch,
+    BeforeTrain,
+    BeforeTrainEpoch,
+    NonFiniteLoss,
+)
+from evtrain.loop.evaluation import Evaluation, Step
+from evtrain.loop.forecast import Forecast, validates_after
+from evtrain.loop.optimization import Optimization, Recipe
+from evtrain.loop.session import Session
+from evtrain.loop.update import Steps, Update, Updater
+from evtrain.metrics.means import Means
+from evtrain.values import plain_mapping
+
+logger = logging.getLogger("evtrain")
+
+
+class Training:
+    """One `fit`. Making it checks the data and builds the optimizers; `fit` then trains."""
+
+    def __init__(
+        self,
+        session: Session,
+        train: Any,
+        val: Any,
+        recipe: Recipe,
+        steps: Steps,
+        val_step: Step | None,
+        update: Update | None,
+    ) -> None:
+        self._session = session
+        run = self._run = session.run
+        settings = self._settings = session.settings
+        self._control = session.control
+        metainfo = getattr(getattr(train, "dataset", train), "metainfo", None)
+        self._meta = None if metainfo is None else plain_mapping(metainfo, "The dataset's metainfo")
+
+        feed = Feed(train, "training", settings.limit_train_batches)
+        if settings.overfit_batches:  # kept, so that shuffling cannot swap them for others
+            feed = Feed(list(feed.batches()), "training", None)
+            val = val if val is None else feed.source
+        if feed.one_shot and feed.limit is None and (settings.max_epochs or 0) > run.epoch + 1:
+            raise ConfigurationError(
+                f"{feed.label} is an iterator, which can be read only once, but max_epochs is "
+                f"{settings.max_epochs}. Pass a DataLoader, or set max_steps instead."
+            )
+        self._feed = feed
+        self._evaluation = self._plan_validation(val, val_step)
+        if self._evaluation is not None:
+            self._control.validate = lambda: self._validate(scheduled=False)
+
+        if run.epoch_start is not None and not run.epoch_start.fits(feed):
+            run.batches_in_epoch, run.tally.means = 0, Means()
+        self._forecast = Forecast(run, settings, feed.length)
+        run.total_steps = self._forecast.total_steps()
+        self._optimization = run.optimization or self._build(recipe)
+        self._optimization.follow_parameters(run.device)
+        self._updater = Updater(session, self._optimization, steps, update)
+
+    def _plan_validation(self, val: Any, val_step: Step | None) -> Evaluation | None:
+        if val is None or self._settings.limit_val_batches == 0:
+            return None
+        evaluation = Evaluation(self._session, "val", val_step, val)
+        for feed in evaluation.feeds:
+            if feed.one_shot and feed.limit is None:
+                raise ConfigurationError(
+                    f"{feed.label} is an iterator, which can be read only once, and fit validates "
+                    "more often. Pass a DataLoader or a list."
+                )
+        return evaluation
+
+    def _build(self, recipe: Recipe) -> Optimization:
+        run = self._run
+        run.optimization = Optimization(recipe, run.model)  # scheduler factories may look here
+        try:
+            run.optimization.build_schedules(run)
+        except BaseException:
+            run.optimization = None
+            raise
+        return run.optimization
+
+    def fit(self) -> None:
+        session, run, settings = self._session, self._run, self._settings
+        if not any(module.training for module in run.model.modules()):
+            run.model.train()  # as pretrained models arrive; a part that was frozen stays so
+        session.emit(
+            BeforeTrain,
+            max_epochs=settings.max_epochs,
+            max_steps=settings.max_steps,
+            max_iters=self._forecast.max_iters(),
+            total_steps=run.total_steps,
+            dataset_meta=self._meta,
+        )
+        try:
+            with torch.enable_grad():
+                self._control.serve()
+                sanity_batches = settings.num_sanity_val_steps
+                if self._evaluation and sanity_batches and not run.iter and self._goes_on():
+                    self._evaluation.run(sanity_batches)
+                while self._goes_on() and self._epoch():
+                    self._boundary()
+        except NonFiniteLossError as error:
+            session.emit(NonFiniteLoss, loss=error.loss, step=error.step)
+            raise
+        session.emit(AfterTrain)
+
+    def _goes_on(self) -> bool:
+        max_epochs = self._settings.max_epochs
+        epochs_left = max_epochs is None or self._run.epoch < max_epochs
+        steps_left = not self._at_max_steps() and self._feed.limit != 0
+        return epochs_left and steps_left and not self._control.stopping
+
+    def _at_max_steps(self) -> bool:
+        return self._settings.max_steps is not None and self._run.step >= self._settings.max_steps
+
+    def _boundary(self) -> None:
+        if self._control.saver is not None:
+            self._control.saver.save_if_due()
+        self._control.serve()
+
+    def _epoch(self) -> bool:
+        """Train to the end of the epoch or until cut short. Says whether another can follow."""
+        session, run, feed = self._session, self._run, self._feed
+        session.emit(
+            BeforeTrainEpoch,
+            total_batches=self._forecast.batches_in_epoch(),
+            batch_idx=run.batches_in_epoch,
+            val_batches=self._validation_batches_ahead(),
+        )
+        if run.validation_due:
+            self._validate()
+        complete = self._train_on(self._batches())
+        ran_dry = complete and feed.one_shot and run.batches_in_epoch != feed.limit
+        if complete and not run.batches_in_epoch:
+            if not (feed.one_shot and run.iter):
+                raise feed.empty_error()
+            complete = False
+        if complete and validates_after(run.epoch, self._settings):
+            complete = self._validate_once(scheduled=True)
+        elif self._at_max_steps() and self._settings.val_every_n_steps is None:
+            self._validate_once(scheduled=False)  # or a run inside one epoch would never validate
+
+        metrics = session.recorder.epoch_means("_epoch")
+        session.settle()
+        session.emit(
+            AfterTrainEpoch,
+            total_batches=run.batches_in_epoch,
+            complete=complete,
+            metrics=metrics,
+            prog_bar=tuple(
+                f"{name}_epoch" for name in run.tally.epoch_only & {*run.tally.prog_bar}
+            ),
+        )
+        if complete:
+            self._optimization.step_schedules("epoch", run, self._is_stale)
+            session.readout.settle()  # what hooks have just logged belongs to this epoch
+            run.epoch, run.batches_in_epoch, run.tally.means = run.epoch + 1, 0, Means()
+        if ran_dry and self._goes_on():
+            logger.warning("Training ends at step %d: its data is used up.", run.step)
+        return complete and not ran_dry
+
+    def _batches(self) -> Iterator[Any]:
+        run = self._run
+        if run.batches_in_epoch and run.epoch_start is not None:
+            return run.epoch_start.skip(self._feed, run.batches_in_epoch)
+        run.epoch_start = EpochStart(self._feed, run.device)
+        return self._feed.batches()
+
+    def _train_on(self, batches: Iterator[Any]) -> bool:
+        """Step through `batches`. Says whether they ran out."""
+        run, control, updater = self._run, self._control, self._updater
+        size = self._settings.accumulate_grad_batches
+        val_every = self._settings.val_every_n_steps if self._evaluation else None
+        while not control.stopping:
+            at_limit = self._at_max_steps()
+            if at_limit and run.batches_in_epoch != self._feed.length:
+                return False
+            # No look-ahead past the window: a loader may draw from the global generators.
+            window = list(itertools.islice(batches, size))
+            if not window or at_limit:
+                return not window
+            if updater.step(window) and val_every and run.step % val_every == 0:
+                self._validate()
+            self._boundary()
+            if len(window) < size and not control.stopping:
+                return True
+        return False
+
+    def _validate_once(self, scheduled: bool) -> bool:
+        """Validate, unless these very weights have just been."""
+        if self._evaluation is None or self._run.validated_at == (self._run.epoch, self._run.iter):
+            return True
+        return self._validate(scheduled)
+
+    def _validate(self, scheduled: bool = True) -> bool:
+        """Says whether the pass was whole. A scheduled one that was not is due in the next fit."""
+        run = self._run
+        if self._evaluation is None:
+            return True
+        run.validation_due |= scheduled
+        if self._control.stopping or self._evaluation.run(scheduled=scheduled) is None:
+            return False
+        run.validations += 1
+        if scheduled:  # only these move a schedule, so that looking never changes the result
+            run.validation_due, run.validated_at = False, (run.epoch, run.iter)
+            self._optimization.step_schedules("validation", run)
+        return True
+
+    def _is_stale(self, monitor: str) -> bool:
+        """Whether `monitor` comes from validation, and this epoch had none."""
+        validated = (
+            self._run.validated_at is not None and self._run.validated_at[0] == self._run.epoch
+        )
+        return monitor.startswith("val/") and self._evaluation is not None and not validated
+
+    def _validation_batches_ahead(self) -> int | None:
+        passes = self._forecast.validations_in_epoch() if self._evaluation else 0
+        if not passes or self._evaluation is None:
+            return passes
+        length = total_length(self._evaluation.feeds)
+        return None if length is None else passes * length

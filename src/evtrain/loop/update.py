@@ -1,0 +1,275 @@
+"""One step: forward and backward over a window of batches, then the update."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from evtrain.data.batches import batch_size
+from evtrain.device.precision import LossScaling, autocast
+from evtrain.errors import ConfigurationError, NonFiniteLossError, suggest
+from evtrain.events import AfterTrainIter, AfterUpdate, BeforeTrainIter, BeforeUpdate, NonFiniteLoss
+from evtrain.loop.evaluation import Step
+from evtrain.loop.gradients import (
+    RunningStats,
+    WindowWeights,
+    clip,
+    gradients,
+    masked_unless,
+    zero_grad,
+)
+from evtrain.loop.optimization import Optimization
+from evtrain.loop.run import Run
+from evtrain.loop.session import Session
+from evtrain.values import Metrics
+
+logger = logging.getLogger("evtrain")
+
+Steps = Step | Mapping[str, Step]
+Update = Callable[[Run, Callable[..., Tensor]], Any]
+
+MAX_SKIPS_IN_A_ROW = 100
+_STOP_ADVICE = 'Lower the learning rate, set gradient_clip_val, or use on_nonfinite="skip".'
+
+
+class Updater:
+    """Makes steps. However often a closure runs the window, each batch has its events once."""
+
+    def __init__(
+        self, session: Session, optimization: Optimization, steps: Steps, update: Update | None
+    ) -> None:
+        settings, run = session.settings, session.run
+        self._session, self._run, self._recorder = session, run, session.recorder
+        self._optimization = optimization
+        by_name: Mapping[Any, Step] = steps if isinstance(steps, Mapping) else {None: steps}
+        self._steps = {
+            name: autocast(step, settings.precision, run.device) for name, step in by_name.items()
+        }
+        if update is None:
+            optimization.check_steps_alone()
+        self._update = update or self._default_update
+        self._clip_norm = settings.gradient_clip_val
+        self._skips = settings.on_nonfinite == "skip"
+        self._running_stats = RunningStats(run.model) if self._skips else None
+        if settings.precision == "fp16":
+            run.scaling = run.scaling or LossScaling(run.device)
+        self._scaling = run.scaling if settings.precision == "fp16" else None
+        self._raw_rates: list[Any] | None = None
+        self._rates = Metrics({})
+        list(optimization.learning_rates())  # a bad one is refused before the run begins
+
+        self._window: list[Any] = []
+        self._position = 0  # of the batch whose `BeforeTrainIter` was the last to go out
+        self._passes = 0
+        self._bad_loss: float | None = None
+        self._skips_in_a_row = 0
+
+    def step(self, window: list[Any]) -> bool:
+        """Train on `window`. Says whether it ended in an update, or was skipped."""
+        session, run = self._session, self._run
+        self._window, self._passes, self._bad_loss = window, 0, None
+        before = run.iter, run.batches_in_epoch
+        self._recorder.in_batch, run.updater = True, self
+        try:
+            self._begin_batch(0)
+            if self._running_stats is not None:
+                self._running_stats.remember()
+            self._update(run, self.closure)
+            while self._position < len(window) - 1:  # an `update` that called no closure
+                self._next_batch()
+        except BaseException:
+            run.iter, run.batches_in_epoch = before  # a later fit trains on these batches again
+            raise
+        finally:
+            run.updater = None
+            if self._scaling is not None:
+                self._scaling.end_update()
+        step, updated = run.step, self._bad_loss is None
+        run.iter += 1
+        run.batches_in_epoch += 1
+        if updated:
+            run.step += 1
+            self._skips_in_a_row = 0
+            if self._optimization.schedules:
+                self._optimization.step_schedules("step", run)
+            session.emit(AfterUpdate)
+        else:
+            self._skip()
+        self._end_batch(step, closes=True, updated=updated)
+        return updated
+
+    def _default_update(self, run: Run, closure: Callable[..., Tensor]) -> None:
+        for name in self._steps:
+            closure(name)
+            self.apply(name)
+
+    def closure(self, name: str | None = None) -> Tensor:
+        """Zero gradients, run forward and backward over the window, and return its mean loss."""
+        run, recorder, window = self._run, self._recorder, self._window
+        step, tag, optimizers = self._resolve(name)
+        for optimizer in optimizers:
+            zero_grad(optimizer)
+        scale = self._scaling.begin(name) if self._scaling else None
+        weights = WindowWeights(len(window)) if len(window) > 1 else None
+        if self._passes:
+            recorder.mute_repeats(True)
+        for position in range(len(window)):
+            if position > self._position:
+                self._next_batch()
+            run.batch, run.outputs = window[position], {}  # frees the last batch's outputs
+            with torch.enable_grad():  # an optimizer calls its closure under `no_grad`
+                loss = self._forward(step)
+                value, weight = recorder.record(run.outputs, batch_size(run.batch), tag)
+                scaled = loss if weights is None else weights.add(loss, weight)
+                scaled = scaled if scale is None else scale(scaled)
+            if isinstance(weight, Tensor):
+                with masked_unless(weight > 0, optimizers):
+                    scaled.backward()
+            elif weight:
+                scaled.backward()
+            if self._skips or type(value) is float:
+                self._check(value, weight)
+        if self._passes:
+            recorder.mute_repeats(False)
+        self._passes += 1
+        if weights is not None:
+            weights.correct(optimizers)
+        if self._bad_loss is not None:  # whatever `update` does next, it does without NaNs
+            for gradient in gradients(optimizers):
+                gradient.zero_()
+        if self._scaling is not None:
+            self._scaling.unscale(name, optimizers)
+        return loss.detach() if weights is None else weights.mean_loss()
+
+    def apply(self, name: str | None) -> None:
+        optimizers = self._optimization.select(name)
+        if self._bad_loss is not None:
+            return
+        self._session.emit(BeforeUpdate, optimizer=name)
+        if self._clip_norm is not None:
+            clip(optimizers, self._clip_norm)
+        for optimizer in optimizers:
+            if self._scaling is None:
+                optimizer.step()
+            else:
+                self._scaling.step(optimizer)
+
+    def _resolve(self, name: str | None) -> tuple[Step, str, list[Optimizer]]:
+        """The step function for a closure, the tag of its metrics, and whose gradients it makes."""
+        optimization = self._optimization
+        if None in self._steps:
+            return self._steps[None], "", optimization.select(name)
+        if name not in self._steps:
+            raise ConfigurationError(
+                f"There is no step named {name!r}. {suggest(name, self._steps)}"
+            )
+        own = name if name in optimization.optimizers else None
+        return self._steps[name], f"{name}.", optimization.select(own)
+
+    def _forward(self, step: Step) -> Tensor:
+        run = self._run
+        returned = step(run.model, run.batch)
+        is_mapping = type(returned) is dict or isinstance(returned, Mapping)
+        run.outputs = returned if is_mapping else {"loss": returned}
+        loss = run.outputs.get("loss")
+        if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
+            return loss
+        raise ConfigurationError(_explain_bad_loss(returned, loss))
+
+    def _check(self, value: Any, weight: Any) -> None:
+        # To skip, the host must know: on a device that lags, this is that policy's one sync.
+        loss = float(value)
+        if not math.isfinite(loss) and weight and self._bad_loss is None:
+            if not self._skips:
+                raise NonFiniteLossError(loss, self._run.step, _STOP_ADVICE)
+            self._bad_loss = loss
+
+    def _watch(self, step: int, loss: float) -> None:
+        """The same check for a loss that arrives late, off the training thread."""
+        inbox = self._session.bus.inbox
+        if not math.isfinite(loss) and inbox.error is None:
+            inbox.fail(NonFiniteLossError(loss, step, _STOP_ADVICE))
+
+    def _skip(self) -> None:
+        run = self._run
+        assert self._bad_loss is not None
+        assert self._running_stats is not None
+        self._running_stats.restore()
+        run.skipped_steps += 1
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            advice = (
+                f"{MAX_SKIPS_IN_A_ROW} updates in a row were skipped: the model is not learning."
+            )
+            raise NonFiniteLossError(self._bad_loss, run.step, advice)
+        if run.skipped_steps == 1:
+            logger.warning("The loss is %s in step %d: skipped.", self._bad_loss, run.step + 1)
+        self._session.emit(NonFiniteLoss, loss=self._bad_loss, skipped=True)
+
+    def _begin_batch(self, position: int) -> None:
+        session, run = self._session, self._run
+        self._position = position
+        run.batch = session.device.move(self._window[position])
+        session.emit(
+            BeforeTrainIter,
+            batch_idx=run.batches_in_epoch,
+            updated=position == len(self._window) - 1,
+            learning_rates=self._learning_rates(),
+        )
+        self._window[position] = run.batch  # a hook may have replaced it
+
+    def _next_batch(self) -> None:
+        run = self._run
+        run.iter += 1
+        run.batches_in_epoch += 1
+        self._end_batch(run.step, closes=False, updated=False)
+        self._begin_batch(self._position + 1)
+
+    def _end_batch(self, step: int, closes: bool, updated: bool) -> None:
+        session, recorder = self._session, self._recorder
+        late = session.device.lags and not self._skips
+        metrics = recorder.commit_train(
+            closes, updated, partial(self._watch, step) if late else None
+        )
+        if closes:
+            recorder.in_batch = False
+            if recorder.media:
+                session.publish_media()
+        session.emit(
+            AfterTrainIter,
+            batch_idx=self._run.batches_in_epoch - 1,
+            updated=updated,
+            metrics=metrics,
+            prog_bar=recorder.tally.prog_bar,
+        )
+
+    def _learning_rates(self) -> Metrics:
+        optimizers = self._optimization.optimizers.values()
+        raw = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
+        if self._raw_rates is not None and raw == self._raw_rates:
+            return self._rates
+        # A tensor is changed in place, so it says nothing that it is the same one.
+        self._raw_rates = None if any(isinstance(rate, Tensor) for rate in raw) else raw
+        self._rates = self._recorder.observe(self._optimization.learning_rates())
+        return self._rates
+
+
+def _explain_bad_loss(returned: Any, loss: Any) -> str:
+    if isinstance(returned, Mapping) and "loss" not in returned:
+        return f'The step returned no "loss". {suggest("loss", map(str, returned))}'
+    if not isinstance(loss, Tensor):
+        return (
+            f"The step returned {type(loss).__name__} as its loss. Return the loss tensor, or a "
+            'mapping such as `{"loss": loss, "acc": acc}`.'
+        )
+    if loss.numel() != 1:
+        return f"The loss has shape {tuple(loss.shape)}. Reduce it to one number with `.mean()`."
+    return (
+        "The loss has no gradient. Check that the step does not detach it or use `no_grad`, "
+        "and that the model has parameters with requires_grad=True."
+    )

@@ -1,0 +1,1 @@
+"""From what a step returns and logs to the numbers in events."""

@@ -1,0 +1,42 @@
+"""Weighted means, by name."""
+
+from collections.abc import Container, Iterable
+
+Sample = tuple[str, float, float]  # name, value, weight
+
+
+class Means:
+    """Sums on the host, in double precision. A value of weight 0 is left out, even a NaN."""
+
+    __slots__ = ("_sums",)
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = {}
+
+    def add(self, samples: Iterable[Sample]) -> None:
+        sums = self._sums
+        for name, value, weight in samples:
+            if not weight:
+                continue
+            if name in sums:
+                pair = sums[name]
+                pair[0] += value * weight
+                pair[1] += weight
+            else:
+                sums[name] = [value * weight, weight]
+
+    def merge(self, other: "Means") -> None:
+        self.add((name, total / weight, weight) for name, (total, weight) in other._sums.items())
+
+    def compute(self, without: Container[str] = ()) -> dict[str, float]:
+        items = self._sums.items()
+        return {name: total / weight for name, (total, weight) in items if name not in without}
+
+
+def mean_by_name(samples: list[Sample], without: Container[str]) -> dict[str, float]:
+    values = {name: value for name, value, weight in samples if weight and name not in without}
+    if len(values) == len(samples):  # no name came twice
+        return values
+    means = Means()
+    means.add(samples)
+    return means.compute(without)

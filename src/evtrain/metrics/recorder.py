@@ -1,0 +1,243 @@
+"""One stage's accumulator, fed by what steps return and by `ev.log`."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from evtrain.errors import ConfigurationError
+from evtrain.metrics.means import Means, Sample, mean_by_name
+from evtrain.metrics.media import Capture
+from evtrain.metrics.readout import Entry, Readout, Scalar
+from evtrain.values import Metrics
+
+_STAGE_PREFIXES = ("train/", "val/", "test/")
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+
+
+@dataclass
+class Tally:
+    """What a stage has gathered in this epoch. Training's lasts from one `fit` to the next."""
+
+    means: Means = field(default_factory=Means)
+    step_only: set[str] = field(default_factory=set)
+    epoch_only: set[str] = field(default_factory=set)
+    non_scalars: set[str] = field(default_factory=set)
+    prog_bar: tuple[str, ...] = ()
+
+
+class Recorder:
+    """Gathers a batch's entries, then hands them to the readout to be folded into means.
+
+    The `_fold*` methods may run later and on another thread, but in order and one at a time.
+    They alone write the window, the tally's means and `latest`.
+    """
+
+    def __init__(
+        self, stage: str, readout: Readout, latest: dict[str, float], tally: Tally, publishes: bool
+    ) -> None:
+        self.stage = stage
+        self.prefix = f"{stage}/"
+        self.latest = latest
+        self.tally = tally
+        self.publishes = publishes  # False in sanity validation, which leaves no record
+        self.in_batch = False  # while set, logged values travel with the batch's own event
+        self.logged: list[tuple[str, Scalar, Scalar | None]] = []
+        self.media: list[tuple[str, Capture]] = []
+        self.reported: dict[str, None] = {}  # the names of epoch means and loose values
+        self._readout = readout
+        self._entries: list[Entry] = []
+        self._weight: Scalar = 1.0
+        self._losses: set[str] = set()
+        self._window: Means | None = None
+        self._window_names: set[str] = set()
+        self._muted: set[str] = set()
+
+    # Gathering
+
+    def full_name(self, name: str) -> str:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise ConfigurationError(f"A metric's name must be printable text, got {name!r}.")
+        return name if name.startswith(_STAGE_PREFIXES) else self.prefix + name
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        on_step: bool,
+        on_epoch: bool,
+        prog_bar: bool,
+        weight: Any,
+    ) -> None:
+        scalar = self._scalar(value)
+        if scalar is None:
+            raise ConfigurationError(
+                f"ev.log({name!r}, ...) got {_shape_or_type(value)}. It takes one number, a "
+                "mapping of them, ev.Image, ev.Histogram or ev.Text. Reduce it, as with `.mean()`."
+            )
+        name = self.full_name(name)
+        if not on_step:
+            self.tally.epoch_only.add(name)
+        if not on_epoch:
+            self.tally.step_only.add(name)
+        if prog_bar:
+            self._show(name)
+        self.logged.append((name, scalar, None if weight is None else self._checked(weight)))
+
+    def record(
+        self, outputs: Mapping[str, Any], batch_size: int, tag: str = ""
+    ) -> tuple[Scalar | None, Scalar]:
+        """Take the scalars of a step's outputs. Returns its loss, if any, and its weight."""
+        given = outputs.get("weight")
+        weight = self._weight = batch_size if given is None else self._checked(given)
+        if self.logged:
+            self._weigh_logged()
+        prefix, start = self.prefix + tag, len(self._entries)
+        self._collect(outputs, prefix, weight, "weight")
+        loss_name = prefix + "loss"
+        if loss_name not in self._losses:
+            self._losses.add(loss_name)
+            self._show(loss_name)
+        loss = None
+        for name, value, _ in self._entries[start:]:
+            if name == loss_name:
+                loss = value
+        if self._muted:
+            self._entries[start:] = [e for e in self._entries[start:] if e[0] not in self._muted]
+        return loss, weight
+
+    def _collect(
+        self, outputs: Mapping[str, Any], prefix: str, weight: Scalar, reserved: str | None
+    ) -> None:
+        for key, value in outputs.items():
+            if key == reserved:
+                continue
+            name = f"{prefix}{key}"
+            if type(value) is Tensor and not value.ndim:
+                self._entries.append((name, self._readout.scalar(value), weight))
+            elif (scalar := self._scalar(value)) is not None:
+                # Predictions do not turn into a metric because the last batch has one sample.
+                if name not in self.tally.non_scalars:
+                    self._entries.append((name, scalar, weight))
+            elif isinstance(value, Mapping):
+                self._collect(value, f"{name}/", weight, None)
+            elif hasattr(value, "shape"):
+                self.tally.non_scalars.add(name)
+
+    def _scalar(self, value: Any) -> Scalar | None:
+        if isinstance(value, _NUMBERS):
+            return float(value)
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+            return self._readout.scalar(value)
+        if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
+            return float(value.item())
+        return None
+
+    def _checked(self, weight: Any) -> Scalar:
+        scalar = self._scalar(weight)
+        if scalar is None or (isinstance(scalar, float) and not 0 <= scalar < math.inf):
+            got = _shape_or_type(weight) if scalar is None else scalar
+            raise ConfigurationError(
+                f'"weight" says how many items the means cover: one number, 0 or more, not {got}.'
+            )
+        return scalar
+
+    def _show(self, name: str) -> None:
+        if name not in self.tally.prog_bar:
+            self.tally.prog_bar += (name,)
+
+    def _weigh_logged(self) -> None:
+        self._entries += [
+            (name, value, self._weight if weight is None else weight)
+            for name, value, weight in self.logged
+            if name not in self._muted
+        ]
+        self.logged.clear()
+
+    def mute_repeats(self, muted: bool) -> None:
+        """While a window is run again (SAM, LBFGS), a name keeps its value from the first pass."""
+        self._weigh_logged()
+        self._muted = self._window_names | {e[0] for e in self._entries} if muted else set()
+
+    def _take(self) -> list[Entry]:
+        if self.logged:
+            self._weigh_logged()
+        entries, self._entries = self._entries, []
+        return entries
+
+    # Folding
+
+    def commit_train(
+        self, closes: bool, keep: bool, watch: Callable[[float], None] | None
+    ) -> Metrics:
+        """End a training batch. `watch` is shown each loss that could not be read in time."""
+        entries = self._take()
+        if not closes:
+            self._window_names.update(entry[0] for entry in entries)
+        elif self._window_names:
+            self._window_names = set()
+        return self._readout.submit(entries, partial(self._fold_train, closes, keep, watch))
+
+    def _fold_train(
+        self, closes: bool, keep: bool, watch: Callable[[float], None] | None, samples: list[Sample]
+    ) -> dict[str, float]:
+        if watch is not None:
+            for name, value, weight in samples:
+                if weight and name in self._losses:
+                    watch(value)
+        window = self._window
+        if window is None and closes:
+            values = self._fold_batch(samples, keep)
+        else:
+            window = window or Means()
+            window.add(samples)
+            values = window.compute(self.tally.epoch_only)
+            self._window = None if closes else window
+            if closes and keep:
+                self.tally.means.merge(window)
+        if closes and keep:
+            self.latest.update(values)
+        return values
+
+    def commit_batch(self) -> Metrics:
+        """End an evaluation batch, or add what a hook logged after one."""
+        return self._readout.submit(self._take(), self._fold_batch)
+
+    def _fold_batch(self, samples: list[Sample], keep: bool = True) -> dict[str, float]:
+        if keep:
+            self.tally.means.add(samples)
+        return mean_by_name(samples, self.tally.epoch_only)
+
+    def commit_loose(self) -> Metrics:
+        """Take what a hook logged between batches, as it stands: it is part of no mean."""
+        self._weight = 1.0
+        return self._readout.submit(self._take(), self._fold_loose)
+
+    def observe(self, values: Iterable[tuple[str, Scalar]]) -> Metrics:
+        """Make `values` the latest of their names, outside any batch or mean."""
+        read = self._readout.scalar
+        entries: list[Entry] = [(n, read(x) if isinstance(x, Tensor) else x, 1) for n, x in values]
+        return self._readout.submit(entries, self._fold_loose)
+
+    def _fold_loose(self, samples: list[Sample]) -> dict[str, float]:
+        return self._report(mean_by_name(samples, ()))
+
+    def epoch_means(self, suffix: str = "") -> Metrics:
+        """The means so far, which also become the latest values. Waits for the device."""
+        self._readout.settle()
+        means = self.tally.means.compute(self.tally.step_only)
+        return Metrics(self._report({name + suffix: value for name, value in means.items()}))
+
+    def _report(self, values: dict[str, float]) -> dict[str, float]:
+        self.latest.update(values)
+        self.reported.update(dict.fromkeys(values))
+        return values
+
+
+def _shape_or_type(value: Any) -> str:
+    shape = getattr(value, "shape", None)
+    return f"a {type(value).__name__}" + (f" of shape {tuple(shape)}" if shape else "")

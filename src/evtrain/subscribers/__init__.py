@@ -1,0 +1,1 @@
+"""The built-in observers. They know only events, and load without torch."""

@@ -1,0 +1,70 @@
+"""A TensorBoard event file, written a batch of records at a time."""
+
+import os
+import struct
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+_MAX_BUFFER_BYTES = 1 << 20
+_MAX_TEMPLATES = 64
+_pack_length, _pack_crc = struct.Struct("<Q").pack, struct.Struct("<I").pack
+
+
+def _masked_crc(data: bytes) -> bytes:
+    # TensorBoard's RecordWriter has this checksum as a Python loop, 20 µs for a step's record.
+    crc = google_crc32c.value(data)
+    return _pack_crc((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+class EventFile:
+    """The file is open only while a batch is written, so no handle is left to leak."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Readers go through a folder's files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self._path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{os.getpid()}"
+        self._buffer = bytearray()
+        self._templates: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
+        self.add(0, file_version="brain.Event:2")
+
+    def start_at(self, step: int) -> None:
+        """Have readers drop what the folder's older files hold from `step` on."""
+        self.add(step, session_log=SessionLog(status=SessionLog.START))
+
+    def add(self, step: int, wall_time: float | None = None, **content: Any) -> None:
+        self._append(Event(step=step, wall_time=wall_time or time.time(), **content))
+
+    def add_scalars(self, step: int, wall_time: float, scalars: Mapping[str, float]) -> None:
+        """One record for all of `scalars`. The message is reused while the names stay the same."""
+        names = tuple(scalars)
+        if names not in self._templates:
+            if len(self._templates) >= _MAX_TEMPLATES:
+                self._templates.clear()
+            event = Event()
+            self._templates[names] = event, [event.summary.value.add(tag=name) for name in names]
+        event, slots = self._templates[names]
+        event.step, event.wall_time = step, wall_time
+        for slot, value in zip(slots, scalars.values(), strict=True):
+            slot.simple_value = value
+        self._append(event)
+
+    def _append(self, event: Any) -> None:
+        data = event.SerializeToString()
+        length = _pack_length(len(data))
+        self._buffer += b"".join((length, _masked_crc(length), data, _masked_crc(data)))
+        if len(self._buffer) >= _MAX_BUFFER_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write what is buffered. After a failure the next call goes on from the same byte."""
+        if not self._buffer:
+            return
+        with self._path.open("ab", buffering=0) as file:
+            while self._buffer:
+                del self._buffer[: file.write(self._buffer)]

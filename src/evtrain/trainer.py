@@ -1,0 +1,335 @@
+"""The trainer: wiring, and the verbs in their plain and async forms."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeVar, Unpack
+
+from torch import nn
+
+from evtrain.built_ins import BuiltIns
+from evtrain.bus.aio import EventLoopHost, run_beside_loop
+from evtrain.bus.core import Bus
+from evtrain.bus.inbox import Ticket
+from evtrain.bus.routes import Handler, Route, check_inline, interest, name_of
+from evtrain.bus.stream import EventStream
+from evtrain.bus.subscriber import (
+    DEFAULT_CAPACITY,
+    Overflow,
+    Subscriber,
+    SubscriberStats,
+    Subscription,
+)
+from evtrain.checkpoint.options import Checkpoint
+from evtrain.commands import Command, Stop
+from evtrain.device.backends import select_device
+from evtrain.errors import ConfigurationError, EvtrainError
+from evtrain.events import Event, Status, Verb
+from evtrain.loop.evaluation import Evaluation, Step
+from evtrain.loop.hooks import Hook, Hooks
+from evtrain.loop.optimization import Recipe
+from evtrain.loop.prediction import plan_prediction
+from evtrain.loop.run import Run
+from evtrain.loop.session import Session
+from evtrain.loop.settings import Settings, SettingsArguments
+from evtrain.loop.training import Training
+from evtrain.loop.update import Steps, Update
+from evtrain.subscribers.hub import MessageHub
+from evtrain.subscribers.progress import ProgressBar
+from evtrain.subscribers.tensorboard import TensorBoardLogger
+from evtrain.values import plain_mapping
+
+T = TypeVar("T")
+
+# A verb's own part: given the session, it checks its arguments and returns the work to do.
+_Plan = Callable[[Session], Callable[[], T]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended. `metrics` holds the latest value of each."""
+
+    status: Status
+    step: int
+    epoch: int
+    metrics: Mapping[str, float]
+    log_dir: Path | None
+    checkpoint: Path | None
+    skipped_steps: int
+    subscribers: Mapping[str, SubscriberStats]
+
+
+class Trainer:
+    """Trains any `nn.Module` with `step(model, batch)`, which returns a loss or a mapping.
+
+    `logger` and `checkpoint` take `True`, `False`, or an instance of your own.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any = None,
+        step: Steps | None = None,
+        *,
+        val_step: Step | None = None,
+        update: Update | None = None,
+        scheduler: Any = None,
+        subscribers: Iterable[Subscriber] = (),
+        hooks: Iterable[Hook | Checkpoint] = (),
+        hparams: Any = None,
+        logger: bool | TensorBoardLogger = True,
+        checkpoint: bool | Checkpoint = True,
+        **settings: Unpack[SettingsArguments],
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ConfigurationError(f"model must be an nn.Module instance, got {model!r}.")
+        steps = step.values() if isinstance(step, Mapping) else [step]
+        for function in (*steps, val_step):
+            if function is not None:
+                check_inline(function, "The step", "model", "batch")
+        if update is not None:
+            check_inline(update, "The update function", "run", "closure")
+        self.model = model
+        self.settings = Settings.parse(settings)
+        self.hparams = {} if hparams is None else plain_mapping(hparams, "hparams")
+        self.result: Result | None = None  # of the latest verb, also one that raised
+        self._recipe = Recipe(optimizer, scheduler)
+        self._step, self._update = step, update
+        self._val_step = val_step or (None if isinstance(step, Mapping) else step)
+        self._run = Run(model)
+        self._bus = Bus()
+        self._hooks = Hooks()
+        self._busy = threading.Lock()
+
+        self._built_ins = BuiltIns(self.settings, logger, checkpoint)
+        for subscriber in _listed(subscribers, "subscribers"):
+            self.subscribe(subscriber)
+        for hook in _listed(hooks, "hooks"):
+            self.add_hook(hook)
+
+    @property
+    def hub(self) -> MessageHub:
+        return self._built_ins.hub
+
+    @property
+    def progress_bar(self) -> ProgressBar | None:
+        return self._built_ins.bar
+
+    @property
+    def logger(self) -> TensorBoardLogger | None:
+        return self._built_ins.logger
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self._built_ins.checkpoint
+
+    @property
+    def log_dir(self) -> Path:
+        """The run's folder. The first look claims it."""
+        return self._built_ins.log_dir
+
+    # Observing and steering
+
+    def on(
+        self,
+        *types: type[Event],
+        every_n_steps: int = 1,
+        capacity: int = DEFAULT_CAPACITY,
+        overflow: Overflow = "spill",
+        critical: bool = False,
+    ) -> Callable[[Handler], Handler]:
+        """Subscribe the decorated `f(event)`, plain or `async def`, with a mailbox of its own."""
+        wanted = interest(types, every_n_steps)
+
+        def add(handler: Handler) -> Handler:
+            routes = [Route(handler, *wanted)]
+            name = name_of(handler)
+            self._bus.subscribe(Subscription(handler, name, routes, capacity, overflow, critical))
+            return handler
+
+        return add
+
+    def hook(self, *types: type[Event], every_n_steps: int = 1) -> Callable[[Handler], Handler]:
+        """Call the decorated `f(event, run)` inline, on the training thread."""
+        wanted = interest(types, every_n_steps)
+
+        def add(handler: Handler) -> Handler:
+            self._hooks.add_routes(handler, [Route(handler, *wanted)])
+            return handler
+
+        return add
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        if not self._built_ins.adopt(subscriber):
+            self._bus.subscribe(Subscription.of(subscriber))
+
+    def add_hook(self, hook: Hook | Checkpoint) -> None:
+        if not self._built_ins.adopt(hook):
+            self._hooks.add(hook)
+
+    def remove(self, handler: object) -> None:
+        """Remove a function, subscriber or hook that was added."""
+        if not self._bus.unsubscribe(handler) | self._hooks.remove(handler):
+            raise ConfigurationError(f"{handler!r} is not one of this trainer's handlers.")
+
+    def events(
+        self, *types: type[Event], capacity: int = DEFAULT_CAPACITY, overflow: Overflow = "spill"
+    ) -> EventStream:
+        """The current or next run's events of these types, or of all, for `async for`."""
+        return self._bus.stream(interest(types or (Event,)), capacity, overflow)
+
+    def publish(self, event: Event) -> None:
+        """Publish an event of your own, from any thread. It never waits."""
+        self._bus.publish(event)
+
+    def send(self, command: Command) -> Ticket:
+        """Send a command, from any thread. It never waits: await the ticket for the outcome."""
+        return self._bus.inbox.send(command)
+
+    async def flush(self) -> None:
+        """Wait until subscribers have handled everything published so far."""
+        await self._bus.flush()
+
+    # The verbs
+
+    def fit(self, train: Any, val: Any = None, **settings: Unpack[SettingsArguments]) -> Result:
+        """Train up to the limits, which are totals. `settings` hold for this call.
+
+        In outline, with a pair of events around each line:
+
+            for epoch in range(max_epochs):
+                for window in batches of train, accumulate_grad_batches at a time:
+                    update(run, closure)    # by default: closure(); run.apply()
+                    validate, save and serve commands, where due
+                validate
+        """
+        self._call("fit", partial(self._plan_fit, train, val), settings)
+        return self._last_result()
+
+    async def afit(
+        self, train: Any, val: Any = None, **settings: Unpack[SettingsArguments]
+    ) -> Result:
+        """`fit` on a thread of its own. Cancelling stops, saves, drains and re-raises."""
+        await self._acall("fit", partial(self._plan_fit, train, val), settings)
+        return self._last_result()
+
+    def validate(self, data: Any, **settings: Unpack[SettingsArguments]) -> dict[str, float]:
+        """The `val/` metrics of a loader, or of a mapping or list of loaders."""
+        return self._call("validate", partial(self._plan_evaluation, "val", data), settings)
+
+    async def avalidate(self, data: Any, **settings: Unpack[SettingsArguments]) -> dict[str, float]:
+        return await self._acall("validate", partial(self._plan_evaluation, "val", data), settings)
+
+    def test(self, data: Any, **settings: Unpack[SettingsArguments]) -> dict[str, float]:
+        """The `test/` metrics of a loader, or of a mapping or list of loaders."""
+        return self._call("test", partial(self._plan_evaluation, "test", data), settings)
+
+    async def atest(self, data: Any, **settings: Unpack[SettingsArguments]) -> dict[str, float]:
+        return await self._acall("test", partial(self._plan_evaluation, "test", data), settings)
+
+    def predict(
+        self, data: Any, step: Step | None = None, **settings: Unpack[SettingsArguments]
+    ) -> Any:
+        """A list of what `step(model, batch)` returns, on the CPU; one list for each loader."""
+        return self._call("predict", partial(plan_prediction, data, step), settings)
+
+    async def apredict(
+        self, data: Any, step: Step | None = None, **settings: Unpack[SettingsArguments]
+    ) -> Any:
+        return await self._acall("predict", partial(plan_prediction, data, step), settings)
+
+    def _plan_fit(self, train: Any, val: Any, session: Session) -> Callable[[], None]:
+        if not self._recipe.optimizers or not self._step:
+            raise ConfigurationError(
+                "fit needs an optimizer and a step: `Trainer(model, optimizer, step)`."
+            )
+        parts = self._recipe, self._step, self._val_step, self._update
+        return Training(session, train, val, *parts).fit
+
+    def _plan_evaluation(
+        self, stage: Literal["val", "test"], data: Any, session: Session
+    ) -> Callable[[], dict[str, float]]:
+        evaluation = Evaluation(session, stage, self._val_step, data)
+        return lambda: evaluation.run() or {}
+
+    def _last_result(self) -> Result:
+        assert self.result is not None
+        return self.result
+
+    def _call(self, verb: Verb, plan: _Plan[T], overrides: Mapping[str, Any]) -> T:
+        return self._claim(verb, plan, overrides)(EventLoopHost(borrowed=False))
+
+    async def _acall(self, verb: Verb, plan: _Plan[T], overrides: Mapping[str, Any]) -> T:
+        work = self._claim(verb, plan, overrides)
+        return await run_beside_loop(work, stop=lambda: self.send(Stop(reason="cancelled")))
+
+    def _claim(
+        self, verb: Verb, plan: _Plan[T], overrides: Mapping[str, Any]
+    ) -> Callable[[EventLoopHost], T]:
+        """What has to happen on the caller's thread. Returns the rest."""
+        if not self._busy.acquire(blocking=False):
+            raise EvtrainError(
+                f"Cannot {verb}: this trainer is running already. To validate in the middle of "
+                "a fit, send `ev.Validate()`."
+            )
+        self._bus.open()
+        with self._setting_up():
+            settings = self.settings.overridden(overrides).resolved()
+            device = select_device(settings.device, self.model)  # notes the caller's stream
+            self._built_ins.configure(settings, overrides.keys())
+            run = Run(self.model) if settings.fast_dev_run else self._run
+            session = Session(verb, run, settings, device, self._bus, self._hooks)
+        return partial(self._execute, session, plan)
+
+    def _execute(self, session: Session, plan: _Plan[T], host: EventLoopHost) -> T:
+        run, values = session.run, list[T]()
+        with contextlib.ExitStack() as on_device:
+            with self._setting_up():
+                on_device.enter_context(session.device.activate())
+                session.prepare()
+                work = plan(session)
+                subscriptions, log_dir = self._built_ins.attach(session)
+            try:
+                session.execute(
+                    lambda: values.append(work()),
+                    host,
+                    subscriptions,
+                    verb=session.verb,
+                    log_dir=log_dir and str(log_dir),
+                    log_every_n_steps=session.settings.log_every_n_steps,
+                    hparams=self.hparams,
+                )
+                saved = self.checkpoint.last_path if self.checkpoint and log_dir else None
+                self.result = Result(
+                    session.status,
+                    run.step,
+                    run.epoch,
+                    run.metrics,
+                    log_dir,
+                    saved,
+                    run.skipped_steps,
+                    session.statistics,
+                )
+            finally:
+                self._busy.release()
+        if session.error is not None:
+            raise session.error
+        return values[0]
+
+    @contextlib.contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._bus.refuse(error)
+            self._busy.release()
+            raise
+
+
+def _listed(given: Any, argument: str) -> list[Any]:
+    if not isinstance(given, Iterable):
+        raise ConfigurationError(f"{argument} must be a list, as in `{argument}=[{given!r}]`.")
+    return list(given)
