@@ -82,8 +82,8 @@ class Metrics(Mapping[str, float]):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        as_dict = handler.generate_schema(dict[str, Float])
-        from_dict = core_schema.no_info_after_validator_function(Metrics, as_dict)
+        of_floats = handler.generate_schema(dict[str, Float])
+        from_dict = core_schema.no_info_after_validator_function(Metrics, of_floats)
         return core_schema.json_or_python_schema(
             json_schema=from_dict,
             # An instance passes unread: its numbers may still be on the device.
@@ -91,9 +91,14 @@ class Metrics(Mapping[str, float]):
                 [core_schema.is_instance_schema(Metrics), from_dict], mode="left_to_right"
             ),
             serialization=core_schema.plain_serializer_function_ser_schema(
-                lambda metrics: dict(metrics.items()), return_schema=as_dict
+                as_dict, return_schema=of_floats
             ),
         )
+
+
+def as_dict(metrics: Mapping[str, float]) -> dict[str, float]:
+    """The dict behind an event's `Metrics`, to be read at a dict's speed and never changed."""
+    return metrics._values  # type: ignore[attr-defined, no-any-return]
 
 
 def plain(value: Any, depth: int = 0) -> Any:

@@ -9,7 +9,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import anyio
 
@@ -20,7 +20,7 @@ from evtrain.bus.inbox import Inbox
 from evtrain.bus.mailbox import Mailbox
 from evtrain.bus.routes import Interest, Route, RouteTable
 from evtrain.bus.stream import EventStream
-from evtrain.bus.subscriber import Overflow, SubscriberStats, Subscription
+from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Overflow, SubscriberStats, Subscription
 from evtrain.errors import ConfigurationError, SubscriberError, describe
 from evtrain.events import AfterRun, BeforeRun, Event, SubscriberFailed
 
@@ -47,11 +47,15 @@ class _Unstarted:
     step: int = 0
 
 
-class Gate(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Gate:
     """Holds back all later events until `ready()`. `release()` may give one of its own."""
 
     ready: Callable[[], bool]
     release: Callable[[], Event | None]
+
+
+_Unbuilt = tuple[type[Event], dict[str, Any]]
 
 
 class Bus:
@@ -70,11 +74,11 @@ class Bus:
         self._mailboxes: list[Mailbox] = []  # of this run, or streams that wait for the next
         self._actors: list[Actor] = []
         self._host: EventLoopHost | None = None  # set while a run is open
-        self._fifo: deque[Event | Gate | Future[None]] = deque()
+        self._fifo: deque[Event | _Unbuilt | Gate | Future[None]] = deque()
         self._early: list[Event] = []
         self._seq = self._last_seq = 0
         self._ended = False
-        self._timeout_s = 0.0
+        self._timeout_s, self._round_s = 0.0, ROUND_S
         self._dispatcher: threading.Thread | None = None
         self._wake = threading.Event()
         # Reentrant, because a signal handler may publish. It keeps the FIFO in `seq` order.
@@ -122,6 +126,8 @@ class Bus:
     def _reroute(self) -> None:
         active = [box for box in self._mailboxes if box.until_seq is None]
         self.listeners = RouteTable(r for box in active for r in box.subscription.table.routes)
+        patience_s = min((box.subscription.patience_s for box in active), default=0.0)
+        self._round_s = min(max(ROUND_S, patience_s), BUILT_IN_PATIENCE_S)
         self.blocking = [box for box in active if box.subscription.overflow == "block"]
 
     # Publishing
@@ -129,7 +135,7 @@ class Bus:
     def build(self, cls: type[E], fields: dict[str, Any]) -> E:
         """An event with the next `seq` and the current counters, unless `fields` has others."""
         with self._lock:
-            event: E = cls.__pydantic_validator__.validate_python(self._stamp() | fields)
+            event: E = cls.__pydantic_validator__.validate_python(self._stamp(fields))
         return event
 
     def emit(self, cls: type[E], fields: dict[str, Any]) -> E:
@@ -137,6 +143,17 @@ class Bus:
             event = self.build(cls, fields)
             self._enqueue(event)
         return event
+
+    def post(self, cls: type[Event], fields: dict[str, Any]) -> None:
+        """As `emit`, for the loop's own events, but the dispatcher builds the event.
+
+        Between two steps the processor's caches are cold, and building costs three times what
+        it does in a batch.
+        """
+        with self._lock:
+            self._fifo.append((cls, self._stamp(fields)))
+        if not cls.frequent:
+            self._wake.set()
 
     def emit_later(
         self,
@@ -147,8 +164,8 @@ class Bus:
     ) -> None:
         """Keep an event's place in the order. The dispatcher builds it once `ready()`."""
         with self._lock:
-            stamp = self._stamp()
-            self.hold(Gate(ready, lambda: cls(**stamp, **known, **fields())))
+            stamp = self._stamp(known)
+            self.hold(Gate(ready, lambda: cls(**stamp, **fields())))
 
     def hold(self, gate: Gate) -> None:
         self._fifo.append(gate)
@@ -167,10 +184,10 @@ class Bus:
                 return
             if self.listeners[type(event)]:
                 given = event.model_fields_set - {"seq"}
-                stamp = {key: value for key, value in self._stamp().items() if key not in given}
+                stamp = {key: value for key, value in self._stamp({}).items() if key not in given}
                 self._enqueue(event.model_copy(update=stamp))
 
-    def _stamp(self) -> dict[str, Any]:
+    def _stamp(self, fields: dict[str, Any]) -> dict[str, Any]:
         counters = self.counters
         self._seq += 1
         return {
@@ -179,6 +196,7 @@ class Bus:
             "epoch": counters.epoch,
             "iter": counters.iter,
             "step": counters.step,
+            **fields,
         }
 
     def _enqueue(self, event: Event) -> None:
@@ -198,7 +216,9 @@ class Bus:
             fifo, events, reached = self._fifo, list[Event](), list[Future[None]]()
             for _ in range(len(fifo)):
                 item = fifo[0]
-                if type(item) is Gate:
+                if type(item) is tuple:
+                    events.append(item[0].__pydantic_validator__.validate_python(item[1]))
+                elif type(item) is Gate:
                     try:
                         if not item.ready():
                             break
@@ -211,9 +231,11 @@ class Bus:
                 else:
                     events.append(item)  # type: ignore[arg-type]
                 fifo.popleft()
-            for mailbox in self._mailboxes if events else ():
-                if wanted := mailbox.wanted(events):
+            now = time.monotonic()
+            for mailbox in self._mailboxes:
+                if events and (wanted := mailbox.wanted(events)):
                     mailbox.put(wanted)
+                mailbox.announce(now)
             for future in reached:
                 future.set_result(None)
 
@@ -226,7 +248,7 @@ class Bus:
 
     def _dispatch_rounds(self) -> None:
         while self._host is not None:
-            self._wake.wait(ROUND_S)
+            self._wake.wait(self._round_s)
             self._wake.clear()
             self.dispatch()
 
@@ -295,6 +317,7 @@ class Bus:
             self._ended = True
         for mailbox in streams:
             mailbox.put([event])
+            mailbox.announce(time.monotonic())
         self.inbox.close()
 
     def settle(self) -> None:

@@ -32,6 +32,7 @@ class Mailbox:
         self._overflow: deque[Extent | list[Event] | list[Marker]] = deque()
         self._spill = SpillFile(subscription.name)
         self._arrival: Future[None] | None = None
+        self._next_wake = 0.0
         self._lock = threading.Lock()
 
     def wanted(self, events: list[Event]) -> list[Event]:
@@ -73,7 +74,12 @@ class Mailbox:
                 else:
                     self._spared.append(oldest)
             self.stats.peak_lag = max(self.stats.peak_lag, self.backlog)
-        self._wake_reader()
+
+    def announce(self, now: float) -> None:
+        """Wake the reader for what has been put, unless it is content to wait."""
+        if self.backlog and now >= self._next_wake:
+            self._next_wake = now + self.subscription.patience_s
+            self._wake_reader()
 
     def count_dropped(self, count: int) -> None:
         with self._lock:

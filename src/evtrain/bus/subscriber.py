@@ -9,17 +9,20 @@ from evtrain.errors import ConfigurationError, suggest
 
 Overflow = Literal["spill", "drop_oldest", "block"]
 DEFAULT_CAPACITY = 4096
+BUILT_IN_PATIENCE_S = 0.1
 
 
 class Subscriber:
     """An observer with one mailbox. Mark its handlers with `@ev.on(EventType)`.
 
-    Set `capacity`, `overflow` and `critical` on the class or the instance.
+    Set the options on the class or the instance. With `patience_s`, events may gather that
+    long before it is woken: each waking takes the GIL from the training thread.
     """
 
     capacity: int = DEFAULT_CAPACITY
     overflow: Overflow = "spill"
     critical: bool = False
+    patience_s: float = 0.0
 
     def caught_up(self) -> None:
         """Called when the mailbox runs empty and before a flush ends: write buffers here."""
@@ -61,6 +64,7 @@ class Subscription:
         self.capacity = capacity
         self.overflow = overflow
         self.critical = critical
+        self.patience_s = owner.patience_s if isinstance(owner, Subscriber) else 0.0
         for route in self.table.routes:
             check_signature(route.function, "The subscriber", "event")
 

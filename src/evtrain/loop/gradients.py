@@ -21,16 +21,6 @@ def gradients(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [p.grad for p in parameters(optimizers) if p.grad is not None]
 
 
-def zero_grad(optimizer: Optimizer) -> None:
-    if type(optimizer).zero_grad is not Optimizer.zero_grad:
-        optimizer.zero_grad()
-        return
-    # What the method does, less a profiler scope that costs a tenth of a small model's step.
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
 def clip(optimizers: Iterable[Optimizer], max_norm: float) -> None:
     nn.utils.clip_grad_norm_(parameters(optimizers), max_norm)
 

@@ -55,7 +55,7 @@ class Session:
         if self.hooks.table[cls]:
             self._call_hooks(self.bus.emit(cls, fields))
         elif self.bus.listeners[cls]:
-            self.bus.emit(cls, fields)
+            self.bus.post(cls, fields)
 
     def _call_hooks(self, event: Event) -> None:
         recorder = self.recorder

@@ -21,11 +21,11 @@ from evtrain.loop.gradients import (
     clip,
     gradients,
     masked_unless,
-    zero_grad,
 )
 from evtrain.loop.optimization import Optimization
 from evtrain.loop.run import Run
 from evtrain.loop.session import Session
+from evtrain.loop.shortcuts import backward, stepper, zero_grad
 from evtrain.values import Metrics
 
 logger = logging.getLogger("evtrain")
@@ -52,7 +52,11 @@ class Updater:
         }
         if update is None:
             optimization.check_steps_alone()
-        self._update = update or self._default_update
+            for name in self._steps:
+                optimization.select(name)  # each step needs the optimizer of its name
+        self._update = update
+        self._closures: dict[str | None, tuple[Step, str, list[Optimizer]]] = {}
+        self._steppers = {each: stepper(each) for each in optimization.optimizers.values()}
         self._clip_norm = settings.gradient_clip_val
         self._skips = settings.on_nonfinite == "skip"
         self._running_stats = RunningStats(run.model) if self._skips else None
@@ -79,7 +83,12 @@ class Updater:
             self._begin_batch(0)
             if self._running_stats is not None:
                 self._running_stats.remember()
-            self._update(run, self.closure)
+            if self._update is not None:
+                self._update(run, self._closure)
+            else:
+                for name in self._steps:
+                    self._run_window(name)
+                    self.apply(name)
             while self._position < len(window) - 1:  # an `update` that called no closure
                 self._next_batch()
         except BaseException:
@@ -103,15 +112,15 @@ class Updater:
         self._end_batch(step, closes=True, updated=updated)
         return updated
 
-    def _default_update(self, run: Run, closure: Callable[..., Tensor]) -> None:
-        for name in self._steps:
-            closure(name)
-            self.apply(name)
+    def _closure(self, name: str | None = None) -> Tensor:
+        """What `update` is given. Returns the window's mean loss."""
+        with torch.enable_grad():  # an optimizer calls its closure under `no_grad`
+            return self._run_window(name).detach()
 
-    def closure(self, name: str | None = None) -> Tensor:
-        """Zero gradients, run forward and backward over the window, and return its mean loss."""
+    def _run_window(self, name: str | None) -> Tensor:
+        """Zero gradients, then run forward and backward over each batch."""
         run, recorder, window = self._run, self._recorder, self._window
-        step, tag, optimizers = self._resolve(name)
+        step, tag, optimizers = self._closures.get(name) or self._resolve(name)
         for optimizer in optimizers:
             zero_grad(optimizer)
         scale = self._scaling.begin(name) if self._scaling else None
@@ -122,17 +131,16 @@ class Updater:
             if position > self._position:
                 self._next_batch()
             run.batch, run.outputs = window[position], {}  # frees the last batch's outputs
-            with torch.enable_grad():  # an optimizer calls its closure under `no_grad`
-                loss = self._forward(step)
-                value, weight = recorder.record(run.outputs, batch_size(run.batch), tag)
-                scaled = loss if weights is None else weights.add(loss, weight)
-                scaled = scaled if scale is None else scale(scaled)
-            if isinstance(weight, Tensor):
+            loss = self._forward(step)
+            value, weight = recorder.record(run.outputs, batch_size(run.batch), tag)
+            scaled = loss if weights is None else weights.add(loss, weight)
+            scaled = scaled if scale is None else scale(scaled)
+            if not isinstance(weight, (int, float)):
                 with masked_unless(weight > 0, optimizers):
-                    scaled.backward()
+                    backward(scaled)
             elif weight:
-                scaled.backward()
-            if self._skips or type(value) is float:
+                backward(scaled)
+            if self._skips or (type(value) is float and not math.isfinite(value)):
                 self._check(value, weight)
         if self._passes:
             recorder.mute_repeats(False)
@@ -144,7 +152,7 @@ class Updater:
                 gradient.zero_()
         if self._scaling is not None:
             self._scaling.unscale(name, optimizers)
-        return loss.detach() if weights is None else weights.mean_loss()
+        return loss if weights is None else weights.mean_loss()
 
     def apply(self, name: str | None) -> None:
         optimizers = self._optimization.select(name)
@@ -155,7 +163,7 @@ class Updater:
             clip(optimizers, self._clip_norm)
         for optimizer in optimizers:
             if self._scaling is None:
-                optimizer.step()
+                self._steppers[optimizer]()
             else:
                 self._scaling.step(optimizer)
 
@@ -163,13 +171,15 @@ class Updater:
         """The step function for a closure, the tag of its metrics, and whose gradients it makes."""
         optimization = self._optimization
         if None in self._steps:
-            return self._steps[None], "", optimization.select(name)
-        if name not in self._steps:
-            raise ConfigurationError(
-                f"There is no step named {name!r}. {suggest(name, self._steps)}"
-            )
-        own = name if name in optimization.optimizers else None
-        return self._steps[name], f"{name}.", optimization.select(own)
+            found = self._steps[None], "", optimization.select(name)
+        elif name in self._steps:
+            own = name if name in optimization.optimizers else None
+            found = self._steps[name], f"{name}.", optimization.select(own)
+        else:
+            hint = suggest(name, self._steps)
+            raise ConfigurationError(f"There is no step named {name!r}. {hint}")
+        self._closures[name] = found
+        return found
 
     def _forward(self, step: Step) -> Tensor:
         run = self._run

@@ -16,7 +16,7 @@ from evtrain.metrics.readout import Entry, Readout, Scalar
 from evtrain.values import Metrics
 
 _STAGE_PREFIXES = ("train/", "val/", "test/")
-_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_NUMBERS = (float, int, np.integer, np.floating, np.bool_)
 
 
 @dataclass
@@ -106,6 +106,7 @@ class Recorder:
         for name, value, _ in self._entries[start:]:
             if name == loss_name:
                 loss = value
+                break
         if self._muted:
             self._entries[start:] = [e for e in self._entries[start:] if e[0] not in self._muted]
         return loss, weight

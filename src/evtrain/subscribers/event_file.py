@@ -1,5 +1,6 @@
 """A TensorBoard event file, written a batch of records at a time."""
 
+import functools
 import os
 import struct
 import time
@@ -19,6 +20,11 @@ def _masked_crc(data: bytes) -> bytes:
     # TensorBoard's RecordWriter has this checksum as a Python loop, 20 µs for a step's record.
     crc = google_crc32c.value(data)
     return _pack_crc((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+@functools.lru_cache(256)
+def _header(size: int) -> bytes:
+    return _pack_length(size) + _masked_crc(_pack_length(size))
 
 
 class EventFile:
@@ -43,21 +49,21 @@ class EventFile:
     def add_scalars(self, step: int, wall_time: float, scalars: Mapping[str, float]) -> None:
         """One record for all of `scalars`. The message is reused while the names stay the same."""
         names = tuple(scalars)
-        if names not in self._templates:
+        if (template := self._templates.get(names)) is None:
             if len(self._templates) >= _MAX_TEMPLATES:
                 self._templates.clear()
             event = Event()
-            self._templates[names] = event, [event.summary.value.add(tag=name) for name in names]
-        event, slots = self._templates[names]
+            slots = [event.summary.value.add(tag=name) for name in names]
+            template = self._templates[names] = event, slots
+        event, slots = template
         event.step, event.wall_time = step, wall_time
-        for slot, value in zip(slots, scalars.values(), strict=True):
+        for slot, value in zip(slots, scalars.values(), strict=False):
             slot.simple_value = value
         self._append(event)
 
     def _append(self, event: Any) -> None:
         data = event.SerializeToString()
-        length = _pack_length(len(data))
-        self._buffer += b"".join((length, _masked_crc(length), data, _masked_crc(data)))
+        self._buffer += _header(len(data)) + data + _masked_crc(data)
         if len(self._buffer) >= _MAX_BUFFER_BYTES:
             self.flush()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from evtrain import events
 from evtrain.bus.routes import on
-from evtrain.bus.subscriber import Subscriber
+from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
 from evtrain.errors import suggest
 
 MAX_WINDOW = 10_000
@@ -77,6 +77,8 @@ def _highest(values: Sequence[float]) -> float:
 class MessageHub(Subscriber):
     """`trainer.hub`. It lags the loop a little: `await trainer.flush()` brings it up to date."""
 
+    patience_s = BUILT_IN_PATIENCE_S
+
     def __init__(self) -> None:
         self._info: dict[str, Any] = {}
         self._scalars: dict[str, ScalarHistory] = {}
@@ -105,8 +107,8 @@ class MessageHub(Subscriber):
     def update_scalars(self, values: Mapping[str, float]) -> None:
         scalars = self._scalars
         for name, value in values.items():
-            if name in scalars:
-                scalars[name].append(value)
+            if (history := scalars.get(name)) is not None:
+                history.append(value)
             else:  # filled first, so that a reader never finds it empty
                 history = ScalarHistory()
                 history.append(value)

@@ -5,7 +5,7 @@ from typing import Any
 
 from evtrain import events
 from evtrain.bus.routes import on
-from evtrain.bus.subscriber import Subscriber
+from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
 from evtrain.errors import ConfigurationError
 from evtrain.subscribers.terminal import SharedTerminal, Tqdm, make_bar
 
@@ -47,6 +47,8 @@ class ProgressBar(Subscriber):
 
     Override the `init_*_tqdm` methods to make bars of your own.
     """
+
+    patience_s = BUILT_IN_PATIENCE_S
 
     def __init__(self, refresh_rate: int | None = None) -> None:
         if refresh_rate is None:

@@ -14,11 +14,11 @@ import yaml
 
 from evtrain import events
 from evtrain.bus.routes import on
-from evtrain.bus.subscriber import Subscriber
+from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
 from evtrain.errors import ConfigurationError
 from evtrain.subscribers import summaries
 from evtrain.subscribers.event_file import EventFile
-from evtrain.values import flatten, plain_mapping
+from evtrain.values import Metrics, as_dict, flatten, plain_mapping
 
 logger = logging.getLogger("evtrain")
 
@@ -56,6 +56,8 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
 class TensorBoardLogger(Subscriber):
     """Writes to `save_dir/name/version_N/sub_dir`. Its methods also work without a trainer."""
 
+    patience_s = BUILT_IN_PATIENCE_S
+
     def __init__(
         self,
         save_dir: str | os.PathLike[str],
@@ -78,7 +80,7 @@ class TensorBoardLogger(Subscriber):
         self._last_step = -1
         self._hparams_unwritten = False
         self._every_n_steps = 1
-        self._rates: Mapping[str, float] = {}
+        self._rates: Mapping[str, float] = Metrics({})
         self._lock = threading.RLock()  # a hook may log while the subscriber's thread does
 
     @classmethod
@@ -171,8 +173,7 @@ class TensorBoardLogger(Subscriber):
     @on(events.AfterTrainIter)
     def after_train_iter(self, event: events.AfterTrainIter) -> None:
         if event.updated and event.step % self._every_n_steps == 0:
-            scalars = dict(self._rates.items())
-            scalars.update(event.metrics.items())
+            scalars = {**as_dict(self._rates), **as_dict(event.metrics)}
             self._scalars(event.step, event.time, scalars)
 
     @on(events.AfterTrainEpoch, events.AfterValEpoch, events.AfterTestEpoch)

@@ -1,0 +1,68 @@
+"""`zero_grad`, `backward` and `step` without the wrappers that nobody is using.
+
+On a small model, torch's profiler scopes and argument checks are a third of a step. Each
+function here runs the same kernels, and takes the ordinary way whenever a subclass, a hook,
+a profiler or a torch function mode could tell the difference.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import graph, profiler
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
+from torch.overrides import has_torch_function_unary
+
+_PROFILED_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def backward(loss: Tensor) -> None:
+    if has_torch_function_unary(loss) or loss.is_complex():
+        loss.backward()
+        return
+    seed = (torch.ones_like(loss),)
+    graph._engine_run_backward(
+        (loss,), seed, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def stepper(optimizer: Optimizer) -> Callable[[], Any]:
+    """A function that does `optimizer.step()`."""
+    method: Any = getattr(type(optimizer), "step", None)
+    own = vars(optimizer).get("step")
+    # A scheduler wraps `step` only to note that it has been called once.
+    noting = getattr(getattr(own, "__code__", None), "co_qualname", "").startswith("LRScheduler.")
+    if getattr(method, "__code__", None) is not _PROFILED_STEP or (own and not noting):
+        return lambda: optimizer.step()
+    bare, called = method.__wrapped__, False
+
+    def step() -> Any:
+        nonlocal called
+        if (
+            called
+            and vars(optimizer).get("step") is own
+            and not profiler._is_profiler_enabled
+            and not optimizer._optimizer_step_pre_hooks
+            and not optimizer._optimizer_step_post_hooks
+            and not _global_optimizer_pre_hooks
+            and not _global_optimizer_post_hooks
+        ):
+            return bare(optimizer)
+        called = True
+        return optimizer.step()
+
+    return step
