@@ -95,12 +95,12 @@ class BuiltIns:
 
     def attach(self, session: Session) -> tuple[list[Subscription], Path | None]:
         """The subscriptions for one run, and the folder that it writes to, if any."""
-        logger = checkpoint = log_dir = None
-        if not session.settings.fast_dev_run:
-            logger, checkpoint = self.logger, self.checkpoint if session.verb == "fit" else None
-        if logger or checkpoint:
-            log_dir = self.log_dir
+        logger = log_dir = None
+        checkpoint = self.checkpoint if session.verb == "fit" else None
+        logs = self._logs or TensorBoardLogger in self._given
+        if (logs or checkpoint) and not session.settings.fast_dev_run:
             try:
+                log_dir, logger = self.log_dir, self.logger
                 log_dir.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise ConfigurationError(f"Cannot make the run's folder: {error}") from error

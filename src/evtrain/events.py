@@ -50,6 +50,9 @@ class Event(Message):
         return not self.frequent or self.step % every_n_steps == 0
 
 
+_types["event"] = Event
+
+
 def parse_event(data: str | bytes | Mapping[str, Any]) -> Event:
     """The typed event for its JSON text, or for that text once decoded."""
     fields = data if isinstance(data, Mapping) else json.loads(data)

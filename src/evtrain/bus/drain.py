@@ -51,5 +51,8 @@ class Drain:
         deadline = time.monotonic() + at_most_s
         for unfinished in self.pending(markers):
             if time.monotonic() >= deadline:
-                return
+                break
             wait(unfinished, POLL_S)
+        for actor, marker in markers.items():
+            if marker.done():  # being idle until the next wait is not being stuck
+                self._progress.pop(actor, None)

@@ -111,10 +111,12 @@ class Session:
                     self._attempt(body)
                 self.recorder.in_batch = False
                 self._attempt(self.control.finish)
+                self._attempt(self._wait_for_device)
                 bus.settle()
                 self._attempt(self.settle)
                 # Hooks go first here: one that raises changes the status that is published.
                 self._attempt(lambda: self._call_hooks(bus.build(AfterRun, self._outcome())))
+                self._attempt(self._wait_for_device)
                 bus.end(self._outcome())
                 self._attempt(self.settle)
             except BaseException as error:  # Ctrl-C while draining
@@ -124,6 +126,9 @@ class Session:
                 active_run.reset(token)
                 run.session = run.stage = run.loader = run.batch = None
                 run.outputs = {}
+
+    def _wait_for_device(self) -> None:
+        self.device.fence().synchronize()
 
     def _attempt(self, action: Callable[[], None]) -> None:
         """Shutdown goes on after a failure. The first error is raised, with notes of the rest."""

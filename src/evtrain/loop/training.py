@@ -109,7 +109,7 @@ class Training:
                 self._control.serve()
                 sanity_batches = settings.num_sanity_val_steps
                 if self._evaluation and sanity_batches and not run.iter and self._goes_on():
-                    self._evaluation.run(sanity_batches)
+                    self._evaluation.run(sanity_batches, scheduled=False)
                 while self._goes_on() and self._epoch():
                     self._boundary()
         except NonFiniteLossError as error:

@@ -1,0 +1,36 @@
+import multiprocessing
+import sys
+import threading
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_no_leaks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLAB_GPU", raising=False)
+    torch.manual_seed(0)
+    yield
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("evtrain")]
+    for thread in ours:  # an abandoned subscriber ends once its test has released it
+        thread.join(5)
+    assert [thread.name for thread in ours if thread.is_alive()] == []
+    assert multiprocessing.active_children() == []
+    assert "evtrain" not in type(sys.stdout).__module__

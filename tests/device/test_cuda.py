@@ -1,0 +1,85 @@
+import asyncio
+import math
+
+import pytest
+import torch
+from kit import adam, at_step, batches, classify, curve, loader, loud, network, quiet, record
+
+import evtrain as ev
+
+pytestmark = pytest.mark.gpu
+
+
+def fused_adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("window", [1, 2])
+def test_a_step_makes_no_sync(precision, window):
+    def step(model, batch):
+        ev.log("weights", ev.Histogram(model[0].weight))
+        return {**classify(model, batch), "weight": batch[1].sum()}
+
+    trainer = loud(step, fused_adam, network(), device="cuda", precision=precision)
+    at_step(trainer, 2, lambda: torch.cuda.set_sync_debug_mode("error"))
+    at_step(trainer, 9, lambda: torch.cuda.set_sync_debug_mode("default"))
+    try:
+        result = trainer.fit(
+            loader(40 * window), accumulate_grad_batches=window, gradient_clip_val=1
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [step for step, _ in curve(result.log_dir, "train/lr")] == list(range(1, 11))
+
+
+def test_the_host_runs_ahead_of_a_busy_device():
+    trainer, busy, ahead = (
+        loud(classify, fused_adam, network(), device="cuda"),
+        torch.cuda.Event(),
+        [],
+    )
+    at_step(trainer, 3, lambda: (torch.cuda._sleep(4 * 10**9), busy.record()))
+    at_step(trainer, 6, lambda: ahead.append(not busy.query()))
+    trainer.fit(loader(28))
+    assert ahead == [True]
+
+
+def test_losses_weights_and_checkpoint_match_a_plain_loop():
+    expected, losses = network().cuda(), []
+    optimizer = adam(expected)
+    for inputs, targets in loader():
+        optimizer.zero_grad()
+        loss = classify(expected, (inputs.cuda(), targets.cuda()))["loss"]
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    trainer = loud(classify, adam, network(), device="auto", val_every_n_steps=2)
+    seen = record(trainer, ev.AfterTrainIter)
+    result = trainer.fit(loader(), loader(8))
+    assert [event.metrics["train/loss"] for event in seen] == pytest.approx(losses)
+    saved = torch.load(result.checkpoint / "model.pt")
+    torch.testing.assert_close(saved, expected.cpu().state_dict())
+
+
+def test_afit_computes_on_the_callers_stream():
+    trainer, stream, seen = (
+        quiet(classify, adam, network(), device="cuda"),
+        torch.cuda.Stream(),
+        set(),
+    )
+    trainer.hook(ev.BeforeUpdate)(lambda event, run: seen.add(torch.cuda.current_stream()))
+    with torch.cuda.stream(stream):
+        asyncio.run(trainer.afit(loader()))
+    assert seen == {stream}
+
+
+def test_a_late_nan_names_its_step():
+    with pytest.raises(ev.NonFiniteLossError, match="in step 3"):
+        quiet(device="cuda").fit(batches(1, 1, math.nan, 1, 1))
+
+
+def test_predictions_come_back_to_the_cpu():
+    outputs = quiet(model=network(), device="cuda").predict(loader())
+    assert {output.device.type for output in outputs} == {"cpu"}

@@ -1,0 +1,137 @@
+"""Small models, data and spies that the tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.util.tensor_util import make_ndarray
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import evtrain as ev
+
+ROOT = Path(__file__).parent.parent
+WAIT_S = 30  # a bound on waits that end at once when all is well
+QUIET = {"logger": False, "checkpoint": False, "progress_bar_refresh_rate": 0}
+
+
+class Scale(nn.Module):
+    """One weight, from 0. With `linear_step`, a batch's gradient is its mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return self.w * x
+
+
+def linear_step(model, batch):
+    return model(batch).mean()
+
+
+def echo_step(model, batch):
+    """The loss is the batch's mean, whatever the weight."""
+    return model.w * 0 + batch.mean()
+
+
+def batches(*values):
+    return [torch.tensor(value, dtype=torch.float32).reshape(-1) for value in values]
+
+
+def ones(count):
+    return batches(*[1] * count)
+
+
+def sgd(model, lr=1.0, **options):
+    return torch.optim.SGD(model.parameters(), lr=lr, **options)
+
+
+def loud(step=linear_step, optimizer=sgd, model=None, **options):
+    """A trainer with its default subscribers."""
+    return ev.Trainer(model or Scale(), optimizer, step, **{"device": "cpu", **options})
+
+
+def quiet(step=linear_step, optimizer=sgd, model=None, **options):
+    return loud(step, optimizer, model, **{**QUIET, **options})
+
+
+def record(trainer, *types, **options):
+    seen = []
+    trainer.on(*(types or [ev.Event]), **options)(seen.append)
+    return seen
+
+
+def at_step(trainer, step, action):
+    trainer.hook(ev.AfterTrainIter)(lambda e, run: e.updated and e.step == step and action())
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 3)
+    return nn.Sequential(*layers)
+
+
+def dataset(size=20):
+    generator = torch.Generator().manual_seed(1)
+    inputs = torch.randn(size, 4, generator=generator)
+    return TensorDataset(inputs, torch.randint(3, (size,), generator=generator))
+
+
+def loader(size=20, batch_size=4, **options):
+    return DataLoader(dataset(size), batch_size, **options)
+
+
+def classify(model, batch):
+    inputs, targets = batch
+    logits = model(inputs)
+    accuracy = (logits.argmax(1) == targets).float().mean()
+    return {"loss": F.cross_entropy(logits, targets), "acc": accuracy}
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.01)
+
+
+def plain_loop(model, data, epochs, optimizer=adam, step=classify):
+    optimizer = optimizer(model)
+    for _ in range(epochs):
+        for batch in data:
+            optimizer.zero_grad()
+            step(model, batch)["loss"].backward()
+            optimizer.step()
+    return model
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def board(log_dir):
+    """The folder as TensorBoard's own reader sees it."""
+    reader = plugin_event_accumulator.EventAccumulator(
+        str(log_dir), size_guidance={"tensors": 0}, tensor_size_guidance={}
+    )
+    return reader.Reload()
+
+
+def curve(log_dir, tag):
+    return [(e.step, make_ndarray(e.tensor_proto).item()) for e in board(log_dir).Tensors(tag)]
+
+
+def script(source):
+    """The command line and environment of a Python program that can import this kit."""
+    Path("program.py").write_text(textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "PYTHONUTF8": "1"}
+    return {"args": [sys.executable, "program.py"], "env": environment}
+
+
+def run_script(source):
+    done = subprocess.run(**script(source), capture_output=True, timeout=120)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode(), done.stderr.decode()
