@@ -1,0 +1,54 @@
+"""The demo, the example, the benchmark and the docs' code, run as people run them."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from kit import ROOT, board, curve, run_script
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_the_demo_learns_and_says_where_its_run_is():
+    done = python(Path(sys.executable).with_name("evtrain"), "demo", "--steps=60", "--root=my runs")
+    assert "Epoch 0: 100% 60/60" in done.stderr
+    assert re.search(r"A sample:\n\nThe statement .{300}\n", done.stdout, re.DOTALL)
+    log_dir = Path(shlex.split(re.search("Curves: (.*)", done.stdout)[1])[-1]) / "version_0"
+    losses = [loss for _, loss in curve(log_dir, "train/loss")]
+    assert (len(losses), losses[0] > 4, losses[-1] < 3) == (60, True, True)
+    assert {"val/acc", "val/sample", "val/characters"} <= {*board(log_dir).Tags()["tensors"]}
+    assert "positions" in torch.load(re.search(r"torch\.load\('(.*)'\)", done.stdout)[1])
+
+
+def test_digits_reach_96_percent():
+    done = python(ROOT / "examples/digits.py")
+    assert float(re.search(r"Test accuracy: (.*)%", done.stdout)[1]) >= 96
+    assert len(Path("runs/version_0/accuracy.csv").read_text().splitlines()) == 15
+
+
+def test_the_benchmark_runs_and_its_contenders_agree_on_the_weights():
+    arguments = "--steps=3", "--rounds=1", "--without", "ignite", "lightning"
+    report = python(ROOT / "benchmarks/step_time.py", *arguments).stdout
+    assert len(re.findall(r"^  evtrain .* 1\.00$", report, re.MULTILINE)) == 3
+
+
+def python_blocks(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in sorted(ROOT.glob("docs/*.md")) if python_blocks(page)],
+    ids=lambda page: page.name,
+)
+def test_the_docs_code_runs_after_the_readmes(page):
+    _, err = run_script(python_blocks(ROOT / "README.md") + python_blocks(page))
+    assert "Traceback" not in err  # a subscriber's failure would not change the exit status
