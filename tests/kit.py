@@ -128,6 +128,7 @@ def script(source):
     """The command line and environment of a Python program that can import this kit."""
     Path("program.py").write_text(textwrap.dedent(source))
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "PYTHONUTF8": "1"}
+    environment.pop("PYTHONUNBUFFERED", None)
     return {"args": [sys.executable, "program.py"], "env": environment}
 
 

@@ -1,6 +1,7 @@
 """The trainer: wiring, and the verbs in their plain and async forms."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -40,7 +41,9 @@ from evtrain.loop.update import Steps, Update
 from evtrain.subscribers.hub import MessageHub
 from evtrain.subscribers.progress import ProgressBar
 from evtrain.subscribers.tensorboard import TensorBoardLogger
-from evtrain.values import plain_mapping
+from evtrain.values import plain, plain_mapping
+
+_logger = logging.getLogger("evtrain")
 
 T = TypeVar("T")
 
@@ -173,7 +176,10 @@ class Trainer:
     def remove(self, handler: object) -> None:
         """Remove a function, subscriber or hook that was added."""
         if not self._bus.unsubscribe(handler) | self._hooks.remove(handler):
-            raise ConfigurationError(f"{handler!r} is not one of this trainer's handlers.")
+            raise ConfigurationError(
+                f"{handler!r} is not one of the handlers that were added. The bar, the logger and "
+                "checkpointing are switched off by their settings."
+            )
 
     def events(
         self, *types: type[Event], capacity: int = DEFAULT_CAPACITY, overflow: Overflow = "spill"
@@ -191,7 +197,8 @@ class Trainer:
 
     async def flush(self) -> None:
         """Wait until subscribers have handled everything published so far."""
-        await self._bus.flush()
+        if (delivery := self._bus.delivery) is not None:
+            await delivery.flush()
 
     # The verbs
 
@@ -253,7 +260,13 @@ class Trainer:
         self, stage: Literal["val", "test"], data: Any, session: Session
     ) -> Callable[[], dict[str, float]]:
         evaluation = Evaluation(session, stage, self._val_step, data)
-        return lambda: evaluation.run() or {}
+
+        def evaluate() -> dict[str, float]:
+            if (metrics := evaluation.run()) is None:
+                _logger.warning("%s was stopped part-way, so it has no metrics.", session.verb)
+            return metrics or {}
+
+        return evaluate
 
     def _last_result(self) -> Result:
         assert self.result is not None
@@ -275,6 +288,7 @@ class Trainer:
                 f"Cannot {verb}: this trainer is running already. To validate in the middle of "
                 "a fit, send `ev.Validate()`."
             )
+        self.result = None
         self._bus.open()
         with self._setting_up():
             settings = self.settings.overridden(overrides).resolved()
@@ -286,10 +300,12 @@ class Trainer:
 
     def _execute(self, session: Session, plan: _Plan[T], host: EventLoopHost) -> T:
         run, values = session.run, list[T]()
-        with contextlib.ExitStack() as on_device:
+        with contextlib.ExitStack() as scope:
             with self._setting_up():
-                on_device.enter_context(session.device.activate())
+                scope.enter_context(session.device.activate())
                 session.prepare()
+                if session.settings.fast_dev_run:
+                    scope.enter_context(self._recipe.preserved())
                 work = plan(session)
                 subscriptions, log_dir = self._built_ins.attach(session)
             try:
@@ -300,7 +316,7 @@ class Trainer:
                     verb=session.verb,
                     log_dir=log_dir and str(log_dir),
                     log_every_n_steps=session.settings.log_every_n_steps,
-                    hparams=self.hparams,
+                    hparams=plain(self.hparams),
                 )
                 saved = self.checkpoint.last_path if self.checkpoint and log_dir else None
                 self.result = Result(

@@ -3,9 +3,11 @@
 import argparse
 import dataclasses
 import enum
+import inspect
 import math
 import re
 from collections.abc import ItemsView, Iterator, Mapping, Sequence, Set
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer
@@ -112,11 +114,12 @@ def plain(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, enum.Enum):
         return plain(value.value, depth)
-    if hasattr(value, "__qualname__"):  # a class or a function
-        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, type) or inspect.isroutine(value):
+        module = getattr(value, "__module__", None)
+        return f"{module}.{value.__qualname__}" if module else value.__qualname__
     if hasattr(type(value), "tolist"):  # NumPy and torch
         return plain(value.tolist(), depth)
-    if isinstance(value, argparse.Namespace):
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
         value = vars(value)
     elif isinstance(value, BaseModel):
         value = dict(value)

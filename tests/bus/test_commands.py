@@ -199,3 +199,21 @@ def test_one_trainer_runs_one_verb_at_a_time():
     at_step(trainer, 1, lambda: trainer.validate(ones(1)))
     with pytest.raises(ev.EvtrainError, match="running already"):
         trainer.fit(ones(2))
+
+
+def test_a_fit_that_outlives_asyncio_runs_main_is_stopped_and_drained():
+    trainer, seen, tasks = loud(max_epochs=10**9), [], []
+
+    @trainer.on(ev.Event)
+    async def watch(event):
+        seen.append(event)
+
+    async def main():
+        stream = trainer.events(ev.AfterTrainIter)
+        tasks.append(asyncio.create_task(trainer.afit(ones(50))))
+        await anext(stream)
+
+    asyncio.run(main())
+    assert (trainer.result.status, seen[-1].type) == ("stopped", "after_run")
+    steps = [event.step for event in seen if isinstance(event, ev.AfterTrainIter)]
+    assert steps == list(range(1, trainer.result.step + 1))

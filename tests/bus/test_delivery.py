@@ -1,15 +1,17 @@
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import logging
 import os
+import queue
 import tempfile
 import threading
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import WAIT_S, at_step, ones, quiet, record
+from kit import WAIT_S, at_step, ones, quiet, record, run_script
 
 import evtrain as ev
 
@@ -445,3 +447,94 @@ async def test_streams_and_tickets_end_when_the_run_cannot_begin():
     with contextlib.suppress(ev.ConfigurationError):
         await fit
     assert (await trainer.afit(ones(2))).step == 2
+
+
+def test_an_error_in_the_fan_out_fails_the_run_and_does_not_hang_it():
+    class Odd(ev.Event):
+        step: int | None = None
+
+    trainer = quiet()
+    record(trainer, Odd, every_n_steps=2)
+    ends = record(trainer, ev.AfterRun)
+    at_step(trainer, 1, lambda: ev.publish(Odd(step=None)))
+    with pytest.raises(TypeError):
+        trainer.fit(ones(3))
+    assert [event.status for event in ends] == ["failed"]
+
+
+def test_what_a_laggard_publishes_still_arrives(caplog):
+    trainer = quiet()
+    seen = record(trainer, Ping)
+
+    @trainer.on(ev.AfterTrain)
+    async def laggard(event):
+        while "Waiting for laggard" not in caplog.text:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        ev.publish(Ping(number=1))
+
+    trainer.on(Ping)(lambda event: event.number == 1 and ev.publish(Ping(number=2)))
+    trainer.fit(ones(1))
+    assert [event.number for event in seen] == [1, 2]
+
+
+def test_a_flush_that_gives_up_costs_the_slow_subscriber_nothing(caplog):
+    trainer = quiet(drain_timeout=0.5)
+    seen = held_until_the_end(trainer, ev.AfterTrainIter)
+    at_step(trainer, 3, lambda: asyncio.run(trainer.flush()))
+    trainer.fit(ones(5))
+    assert (len(seen), "flush gave up on held" in caplog.text) == (5, True)
+
+
+def test_a_removed_handlers_thread_ends_during_the_run():
+    trainer, threads = quiet(), queue.SimpleQueue()
+    handler = trainer.on(ev.AfterTrainIter)(lambda event: threads.put(threading.current_thread()))
+
+    def remove():
+        trainer.remove(handler)
+        thread = threads.get(timeout=WAIT_S)
+        thread.join(WAIT_S)
+        assert not thread.is_alive()
+
+    at_step(trainer, 1, remove)
+    assert trainer.fit(ones(3)).subscribers["<lambda>"].delivered == 1
+
+
+def test_equal_subscribers_are_told_apart_and_stacked_marks_deliver_once():
+    @dataclasses.dataclass
+    class Counter(ev.Subscriber):
+        count: int = 0
+
+        @ev.on(ev.AfterTrainIter, ev.AfterRun)
+        @ev.on(ev.AfterTrainIter)
+        def note(self, event):
+            self.count += 1
+
+    gone, kept = Counter(), Counter()
+    trainer = quiet(subscribers=[gone, kept])
+    trainer.remove(gone)
+    trainer.fit(ones(2))
+    assert (gone.count, kept.count) == (0, 3)
+
+
+def test_ctrl_c_in_the_drain_keeps_the_first_error_and_after_run():
+    out, _ = run_script("""
+        import logging, os, signal, threading
+        from kit import *
+
+        class Impatient(logging.Handler):
+            def emit(self, record):
+                if record.getMessage().startswith("Waiting for"):
+                    logging.root.removeHandler(self)
+                    os.kill(os.getpid(), signal.SIGINT)
+
+        logging.root.addHandler(Impatient())
+        trainer = quiet()
+        ends = record(trainer, ev.AfterRun)
+        trainer.on(ev.AfterTrainIter, critical=True)(lambda event: threading.Event().wait())
+        at_step(trainer, 3, lambda: 1 / 0)
+        try:
+            trainer.fit(ones(5))
+        except ZeroDivisionError as error:
+            print(ends[0].status, trainer.result.subscribers["<lambda>"].dropped, *error.__notes__)
+    """)
+    assert out == "failed 3 Then, while shutting down: KeyboardInterrupt\n"

@@ -175,3 +175,36 @@ def test_a_checkpoint_that_the_user_moved_away_is_no_error():
     shutil.move(trainer.fit(ones(2)).checkpoint, "keepsake")
     trainer.fit(ones(2), max_epochs=2)
     assert saved_steps(trainer) == [4]
+
+
+def test_the_first_checkpoint_is_checked_too():
+    trainer = quiet(lambda m, x: (m.w - m.w.detach() + x).sqrt().sum(), checkpoint=True)
+    with pytest.raises(ev.CheckpointError, match="no longer finite"):
+        trainer.fit(batches(0))
+    assert trainer.result.checkpoint is None
+
+
+def test_a_misspelt_monitor_does_not_cost_the_training():
+    trainer = quiet(checkpoint=ev.Checkpoint("val/los"))
+    with pytest.raises(ev.ConfigurationError):
+        trainer.fit(ones(3), ones(1))
+    assert saved_steps(trainer) == [3]
+
+
+def test_compiled_and_unused_lazy_modules_save_plain_keys():
+    model = Scale()
+    model.compiled, model.unused = torch.compile(nn.Linear(1, 1), backend="eager"), nn.LazyLinear(1)
+    path = quiet(model=model, checkpoint=True).fit(ones(1)).checkpoint
+    assert list(torch.load(path / "model.pt")) == ["w", "compiled.weight", "compiled.bias"]
+
+
+def test_state_that_cannot_be_saved_is_refused_before_training():
+    def scheduler(optimizer, run):
+        made = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        made.lock = threading.Lock()
+        return made
+
+    trainer = quiet(scheduler=scheduler, checkpoint=True)
+    with pytest.raises(ev.CheckpointError, match="cannot be saved"):
+        trainer.fit(ones(1))
+    assert trainer.model.w == 0

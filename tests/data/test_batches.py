@@ -32,6 +32,11 @@ class Record:
         [{"image": torch.zeros(5, 5)}] * 3,
         ([torch.zeros(5, 5)] * 3, [{"boxes": torch.zeros(9, 4)}] * 3),
         [{"inputs": torch.zeros(3)}, {"labels": torch.zeros(3)}],
+        ([torch.zeros(5, 5)] * 3, [torch.zeros(5)] * 3),
+        [(torch.zeros(5), 1)] * 3,
+        {"ids": [[1, 2, 3, 4, 5]] * 3},
+        {"a": [torch.zeros(3, 7), torch.zeros(3)], "b": [torch.zeros(3, 7), torch.zeros(3)]},
+        range(3),
     ],
 )
 def test_the_batch_size_is_found_in_any_shape_of_batch(batch):

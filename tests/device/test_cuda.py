@@ -17,12 +17,19 @@ def fused_adam(model):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("window", [1, 2])
-def test_a_step_makes_no_sync(precision, window):
+def test_a_step_makes_no_sync(precision, window, monkeypatch):
+    waited_at, wait = [], torch.cuda.Event.synchronize  # the debug mode does not see these
+    monkeypatch.setattr(
+        torch.cuda.Event, "synchronize", lambda self: (waited_at.append(steps[-1]), wait(self))
+    )
+    steps = [0]
+
     def step(model, batch):
         ev.log("weights", ev.Histogram(model[0].weight))
         return {**classify(model, batch), "weight": batch[1].sum()}
 
     trainer = loud(step, fused_adam, network(), device="cuda", precision=precision)
+    trainer.hook(ev.AfterUpdate)(lambda event, run: steps.append(event.step))
     at_step(trainer, 2, lambda: torch.cuda.set_sync_debug_mode("error"))
     at_step(trainer, 9, lambda: torch.cuda.set_sync_debug_mode("default"))
     try:
@@ -32,6 +39,7 @@ def test_a_step_makes_no_sync(precision, window):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [step for step, _ in curve(result.log_dir, "train/lr")] == list(range(1, 11))
+    assert set(waited_at) <= {0, 10}
 
 
 def test_the_host_runs_ahead_of_a_busy_device():
@@ -73,6 +81,22 @@ def test_afit_computes_on_the_callers_stream():
     with torch.cuda.stream(stream):
         asyncio.run(trainer.afit(loader()))
     assert seen == {stream}
+
+
+@pytest.mark.parametrize("convert", [int, lambda count: count])
+def test_a_weight_of_zero_on_the_host_or_the_device(convert):
+    def step(model, batch):
+        return {"loss": model(batch).sum() / batch.sum(), "weight": convert(batch.sum())}
+
+    trainer = quiet(step, device="cuda", accumulate_grad_batches=2)
+    trainer.fit(batches(0, 3))
+    assert trainer.model.w == -1
+
+
+def test_a_gradient_hook_can_log():
+    trainer = quiet(device="cuda")
+    trainer.model.cuda().w.register_hook(lambda gradient: ev.log("gradient", gradient))
+    assert trainer.fit(batches(3)).metrics["train/gradient"] == 3
 
 
 def test_a_late_nan_names_its_step():

@@ -65,6 +65,7 @@ def test_a_step_makes_one_copy_and_reads_nothing():
     trainer.hook(ev.AfterTrainIter)(
         lambda event, run: counts.append((device.copies, len(device.waits), len(reads)))
     )
+    trainer.hook(ev.BeforeTrainEpoch)(lambda event, run: reads.clear())
     with Reads():
         result = trainer.fit(data, accumulate_grad_batches=2)
         torch.ones(()).item()

@@ -15,6 +15,7 @@ from kit import (
     assert_same_bits,
     at_step,
     classify,
+    dataset,
     loader,
     loud,
     network,
@@ -22,6 +23,7 @@ from kit import (
     quiet,
     run_script,
 )
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import evtrain as ev
 
@@ -171,11 +173,10 @@ def test_seed_makes_runs_repeat_and_is_not_drawn_again():
 
 def test_workers_forked_beside_a_busy_bus_neither_hang_nor_repeat_output():
     out, err = run_script("""
-        import os, sys, threading
+        import logging, sys, threading
         from kit import *
 
-        os.environ.pop("PYTHONUNBUFFERED", None)
-        sys.stdout = open(1, "w", closefd=False)
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
         trainer, over = loud(classify, adam, network(), max_epochs=25), threading.Event()
         trainer.hook(ev.AfterTrain)(lambda event, run: over.set())
 
@@ -183,11 +184,33 @@ def test_workers_forked_beside_a_busy_bus_neither_hang_nor_repeat_output():
         def chatter(event):
             number = 0
             while not over.wait(0.0001):
-                print(number := number + 1)
+                sys.stdout.write(f"{(number := number + 1)}\\n")
 
-        result = trainer.fit(loader(num_workers=2))
+        result = trainer.fit(loader(num_workers=2, worker_init_fn=lambda _: logging.warning(" ")))
         assert len(curve(result.log_dir, "train/loss")) == 125
     """)
     numbers = [int(line) for line in out.split()]
     assert numbers == list(range(1, len(numbers) + 1))
     assert err.count("Epoch") == 25
+
+
+def test_validation_does_not_draw_a_lazy_modules_weights():
+    def model():
+        return torch.nn.Sequential(torch.nn.LazyLinear(8), *network()[1:])
+
+    expected = plain_loop(model(), loader(), 1)
+    trainer = loud(classify, adam, model())
+    trainer.fit(loader(), loader(8))
+    assert_same_bits(trainer.model, expected)
+
+
+def test_a_rebuilt_loader_goes_on_with_its_batch_samplers_shuffle():
+    def data():
+        sampler = RandomSampler(range(20), generator=torch.Generator().manual_seed(5))
+        return DataLoader(dataset(), batch_sampler=BatchSampler(sampler, 4, drop_last=False))
+
+    expected = plain_loop(network(), data(), 3)
+    trainer = quiet(classify, adam, network(), max_epochs=3)
+    trainer.fit(data(), max_steps=7)
+    trainer.fit(data())
+    assert_same_bits(trainer.model, expected)

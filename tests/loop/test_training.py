@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import (
+    Scale,
     adam,
     at_step,
     batches,
@@ -20,6 +22,7 @@ from kit import (
     ones,
     quiet,
     record,
+    sgd,
 )
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, IterableDataset
@@ -373,3 +376,47 @@ def test_after_a_failure_the_next_fit_repeats_the_broken_window():
     trainer.remove(broken)
     assert trainer.fit(batches(1, 3, 5, 7)).step == 2
     assert trainer.model.w == -(2 + 6)
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_fast_dev_run_leaves_the_schedule_where_it_was(built):
+    def warm_up(optimizer, run=None):
+        return torch.optim.lr_scheduler.LinearLR(optimizer, 0.25, total_iters=3)
+
+    model = Scale()
+    optimizer = sgd(model)
+    trainer = quiet(
+        model=model, optimizer=optimizer, scheduler=warm_up(optimizer) if built else warm_up
+    )
+    trainer.fit(ones(4), fast_dev_run=True)
+    seen = record(trainer, ev.BeforeTrainIter)
+    trainer.fit(ones(4))
+    assert [e.learning_rates["train/lr"] for e in seen] == pytest.approx([0.25, 0.5, 0.75, 1])
+
+
+def test_a_second_fit_discards_nothing_of_a_new_stream_or_one_with_a_cursor():
+    class Cursor:
+        def __init__(self, start):
+            self.numbers = itertools.count(start)
+
+        def __iter__(self):
+            return (torch.tensor([float(number)]) for number in self.numbers)
+
+    trainer, first = quiet(echo_step), Cursor(0)
+    seen = record(trainer, ev.AfterTrainIter)
+    for data, max_steps in ((first, 2), (first, 4), (Cursor(100), 6)):
+        trainer.fit(data, max_steps=max_steps)
+    assert [event.metrics["train/loss"] for event in seen] == [0, 1, 2, 3, 100, 101]
+
+
+def test_a_fit_that_ends_inside_an_epoch_leaves_no_worker():
+    trainer, data = quiet(classify, adam, network(), max_steps=2), loader(num_workers=2)
+    trainer.fit(data)
+    assert multiprocessing.active_children() == []
+
+
+def test_a_fit_with_nothing_to_do_says_so(caplog):
+    trainer = quiet()
+    trainer.fit(ones(1))
+    trainer.fit(ones(1))
+    assert caplog.text.count("limits are totals") == 1

@@ -288,3 +288,68 @@ def test_a_profiler_and_a_torch_function_mode_see_every_step():
         quiet(linear_step).fit(ones(4))
     assert sum(event.name == "Optimizer.step#SGD.step" for event in profile.events()) == 4
     assert calls.count(torch.Tensor.backward) == 4
+
+
+def test_skip_also_catches_a_nan_gradient_under_a_finite_loss():
+    trainer = quiet(lambda m, x: (m.w - m.w.detach() + x).sqrt().sum(), on_nonfinite="skip")
+    assert trainer.fit(batches(0.25, 0, 0.25)).skipped_steps == 1
+    assert trainer.model.w == -2
+
+
+def test_skip_leaves_an_update_that_steps_for_itself():
+    trainer = quiet(
+        optimizer=lambda model: sgd(model, momentum=0.5),
+        update=lambda run, closure: run.optimizer.step(closure),
+        on_nonfinite="skip",
+    )
+    trainer.fit(batches(1, math.nan))
+    assert trainer.model.w == -1
+
+
+def climbing(run, closure):
+    w = run.model.w
+    closure()
+    climb = w.grad.clone()
+    w.data += climb
+    closure()
+    w.data -= climb
+    run.apply()
+
+
+@on_each_device
+def test_a_nan_in_a_second_pass_is_seen(device):
+    def step(model, batch):
+        return model(batch).sum() + (0.5 - model.w.detach()).log()
+
+    with pytest.raises(ev.NonFiniteLossError, match="in step 1"):
+        quiet(step, update=climbing, device=device()).fit(ones(1))
+    trainer = quiet(step, update=climbing, device=device(), on_nonfinite="skip")
+    assert (trainer.fit(ones(1)).skipped_steps, trainer.model.w) == (1, 0)
+
+
+def test_an_update_function_never_sees_fp16_overflow():
+    trainer = quiet(lambda m, x: m(x).half().mean().float(), update=climbing, precision="fp16")
+    trainer.fit(ones(2))  # only the very first pass overflows
+    assert trainer.model.w == -2
+
+
+@on_each_device
+def test_a_negative_weight_is_refused_wherever_it_is(device):
+    trainer = quiet(lambda m, x: {"loss": m(x).sum(), "weight": -x.sum()}, device=device())
+    with pytest.raises(ev.ConfigurationError, match="0 or more"):
+        trainer.fit(ones(2))
+
+
+def test_a_window_is_right_when_the_loader_reuses_its_buffer_and_the_step_empties_the_batch():
+    buffer = torch.zeros(3)
+    data = ({"x": buffer[:size].fill_(value)} for size, value in ((1, 8), (3, 4)))
+    trainer = quiet(lambda model, batch: model(batch.pop("x")).mean(), accumulate_grad_batches=2)
+    trainer.fit(data)
+    assert trainer.model.w == -5
+
+
+def test_sparse_gradients_accumulate_and_clip():
+    model = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+    trainer = quiet(model=model, accumulate_grad_batches=2, gradient_clip_val=0.5)
+    trainer.fit([torch.tensor([1, 1]), torch.tensor([1])])
+    assert model.weight.flatten().tolist() == pytest.approx([0, -0.5, 0], abs=1e-5)

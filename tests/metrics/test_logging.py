@@ -1,5 +1,6 @@
 import io
 import math
+import threading
 
 import numpy as np
 import PIL.Image
@@ -42,7 +43,7 @@ def test_scalars_are_logged_nested_ones_flattened_and_the_rest_left():
 
 def test_predictions_of_a_last_single_sample_are_no_metric():
     trainer = quiet(val_step=lambda model, batch: {"predictions": batch})
-    assert trainer.test(batches([1, 2], [3])) == {}
+    assert trainer.test(batches([1, 2], [3])) == trainer.test(batches([3], [1, 2])) == {}
 
 
 def test_on_step_on_epoch_and_weight():
@@ -139,3 +140,38 @@ def test_images_keep_their_pixels(data, pixels):
 )
 def test_histograms_count_finite_values(values, counts):
     assert logged(ev.Histogram(values, bins=2)).counts == counts
+
+
+@pytest.mark.parametrize(("window", "points"), [(1, [1, 1, 6]), (2, [1, 6]), (3, [2])])
+def test_what_hooks_log_after_a_batch_has_its_weight_and_one_value_a_step(window, points):
+    trainer = quiet(accumulate_grad_batches=window)
+    seen = record(trainer, ev.AfterTrainIter, ev.MetricsLogged)
+    trainer.hook(ev.AfterTrainIter)(lambda event, run: ev.log("x", run.batch.mean()))
+    assert trainer.fit(batches([1] * 4, [1] * 4, [6] * 2)).metrics["train/x_epoch"] == 2
+    assert [event.metrics["train/x"] for event in seen if "train/x" in event.metrics] == points
+
+
+def test_a_name_that_has_its_stage_already_still_gets_its_loader():
+    def step(model, batch):
+        ev.log("val/logged", batch)
+        return {"val/returned": batch}
+
+    metrics = quiet(step).validate({"a": batches(0), "b": batches(1)})
+    assert metrics == {
+        "val/a/logged": 0,
+        "val/a/returned": 0,
+        "val/b/logged": 1,
+        "val/b/returned": 1,
+    }
+
+
+def test_a_backward_pass_on_another_thread_can_log():
+    def step(model, batch):
+        probe = torch.ones((), requires_grad=True)
+        probe.register_hook(lambda gradient: ev.log("gradient", gradient))
+        thread = threading.Thread(target=(probe * 3).backward)  # as autograd's is on CUDA
+        thread.start()
+        thread.join()
+        return echo_step(model, batch)
+
+    assert quiet(step).fit(ones(1)).metrics["train/gradient"] == 3

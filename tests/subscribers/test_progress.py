@@ -212,3 +212,12 @@ def test_prints_and_log_lines_do_not_garble_a_terminal():
         *["printed at 3", "printed at 4", "logged in validation", "Epoch 1: BAR"],
         "True True",
     ]
+
+
+def test_speed_comes_from_the_events_times_and_not_their_arrival(capsys):
+    bar = ev.ProgressBar()
+    bar.before_train_epoch(ev.BeforeTrainEpoch(time=1000, total_batches=2))
+    for now in (1004, 1008):
+        bar.after_train_iter(ev.AfterTrainIter(time=now))
+    bar.after_train_epoch(ev.AfterTrainEpoch(time=1008))
+    assert "2/2 [00:08<00:00,  4.00s/it" in capsys.readouterr().err

@@ -10,6 +10,7 @@ import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pydantic
@@ -337,3 +338,21 @@ def test_the_real_server_shows_it_all(reader):
             assert (len(rows), sorted(table)) == (2, [(1, 1), (2, 2)])
         finally:
             server.terminate()
+
+
+def test_adding_to_a_finished_run_erases_nothing():
+    loud(log_dir="run", hparams={"lr": 1}).fit(ones(3))
+    tester = loud(log_dir="run", hparams={"beam": 4})
+    tester.test(ones(1))
+    tester.logger.log_metrics({"bleu": 1})
+    ev.TensorBoardLogger(".", None, "run").log_metrics({"rouge": 1}, step=2)
+    assert (steps("run", "train/loss"), steps("run", "rouge")) == ([1, 2, 3], [2])
+    assert yaml.safe_load(Path("run/hparams.yaml").read_bytes()) == {"lr": 1}
+
+
+def test_attribute_dicts_and_methods_are_hyperparameters_too():
+    class Attributes(dict):
+        __getattr__ = dict.get
+
+    given = Attributes(a=Attributes(b=1), c=SimpleNamespace(d=2), e=torch.Tensor.relu)
+    assert loud(hparams=given).hparams == {"a": {"b": 1}, "c": {"d": 2}, "e": "TensorBase.relu"}

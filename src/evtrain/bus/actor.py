@@ -9,22 +9,19 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import anyio
-from anyio.lowlevel import checkpoint
 
-from evtrain.bus.aio import EventLoopHost
 from evtrain.bus.mailbox import Mailbox
 from evtrain.bus.subscriber import Subscriber
 from evtrain.errors import describe
 
 if TYPE_CHECKING:
-    from evtrain.bus.core import Bus
+    from evtrain.bus.delivery import Delivery
 
 current_actor: contextvars.ContextVar["Actor | None"] = contextvars.ContextVar(
     "evtrain_actor", default=None
 )
 
-_CALLS_BETWEEN_YIELDS = 64  # handlers that never await must not starve the event loop
-_STOP_S = 1.0
+_CALLS_IN_A_TURN = 256  # handlers that never await must not starve the event loop
 
 _Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -37,18 +34,12 @@ class Actor:
     paid once a batch and not once an event.
     """
 
-    def __init__(
-        self,
-        mailbox: Mailbox,
-        host: EventLoopHost,
-        bus: "Bus",
-    ) -> None:
-        self.bus = bus
+    def __init__(self, mailbox: Mailbox, delivery: "Delivery") -> None:
+        self.delivery = delivery
         self.mailbox = mailbox
         self.name = mailbox.subscription.name
         self.stats = mailbox.stats
         self.flushing = False
-        self._host = host
         self._in_hand = False
         self._event_failed = False
         self._marker: Future[None] | None = None
@@ -70,12 +61,10 @@ class Actor:
         self._pass_marker()
 
     def stop(self) -> None:
-        """End the thread. If a drain was interrupted and it is still busy, leave it behind."""
-        if not self.stats.abandoned:
-            self.mailbox.close()
-            self.thread.join(_STOP_S)
-            if self.thread.is_alive():
-                self.abandon()
+        """Have the thread end. It is still busy only if a drain was interrupted."""
+        if self._in_hand or self.mailbox.backlog:
+            self.abandon()
+        self.mailbox.close()
 
     def _serve(self) -> None:
         current_actor.set(self)
@@ -105,7 +94,7 @@ class Actor:
                 continue
             self._in_hand, self._event_failed, unsettled = True, False, True
             for function, _, every_n_steps in table[type(item)]:
-                if every_n_steps == 1 or item.falls_on(every_n_steps):
+                if not stats.abandoned and (every_n_steps == 1 or item.falls_on(every_n_steps)):
                     yield function, (item,)
             with self._lock:
                 self._in_hand = False
@@ -124,14 +113,14 @@ class Actor:
             try:
                 result = call[0](*call[1])
                 if result is not None and inspect.isawaitable(result):
-                    call = self._host.call(self._deliver_async, result, calls)
+                    call = self.delivery.host.call(self._deliver_async, result, calls)
                     continue
             except BaseException as error:  # SystemExit too: it would end this thread silently
                 self._fail(error)
             call = next(calls, None)
 
     async def _deliver_async(self, first: Awaitable[Any], calls: Iterator[_Call]) -> _Call | None:
-        """Await `first` and the async calls that follow. Return the next plain one."""
+        """Await `first` and the async calls that follow. Return the next call to make."""
         call: _Call | None = (lambda: first, ())
         count = 0
         while call is not None and (count == 0 or id(call[0]) in self._async_handlers):
@@ -142,9 +131,9 @@ class Actor:
             except BaseException as error:  # SystemExit would end the shared event loop
                 self._fail(error)
             count += 1
-            if count % _CALLS_BETWEEN_YIELDS == 0:
-                await checkpoint()
             call = next(calls, None)
+            if count == _CALLS_IN_A_TURN:
+                break
         return call
 
     def _pass_marker(self) -> None:
@@ -157,4 +146,4 @@ class Actor:
         self._event_failed = True
         if self.stats.error is None and not self.stats.abandoned:
             self.stats.error = describe(error)
-            self.bus.report(self, error)
+            self.delivery.report(self, error)

@@ -5,7 +5,7 @@ import contextvars
 import logging
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 import anyio
@@ -45,6 +45,10 @@ class EventLoopHost:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
+    @property
+    def closed(self) -> bool:
+        return self._closed.done()
+
     async def serve(self) -> None:
         # Shielded: a cancelled `afit` still drains its subscribers here.
         with anyio.CancelScope(shield=True):
@@ -53,6 +57,8 @@ class EventLoopHost:
                 try:
                     await completion(self._closed)
                 finally:
+                    if not self.closed:  # see `lend`: there will be another
+                        self._portal = Future()
                     await portal.stop(cancel_remaining=True)
 
     def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
@@ -62,11 +68,23 @@ class EventLoopHost:
                     target=anyio.run, args=(self.serve,), name="evtrain-loop", daemon=True
                 )
                 self._thread.start()
-        return self._portal.result().call(function, *args)
+        started = False
+
+        def start() -> Awaitable[T]:
+            nonlocal started
+            started = True
+            return function(*args)
+
+        while True:
+            try:
+                return self._portal.result().call(start)
+            except (RuntimeError, CancelledError):
+                if started or self.closed:
+                    raise
 
     def close(self, timeout_s: float) -> None:
         """Cancel what still runs. A handler that blocks the loop is left behind."""
-        if not self._closed.done():
+        if not self.closed:
             self._closed.set_result(None)
         if self._thread is not None:
             self._thread.join(timeout_s)
@@ -88,9 +106,13 @@ async def run_beside_loop(work: Callable[[EventLoopHost], T], stop: Callable[[],
             host.close(0)
 
     async def lend() -> None:
-        await host.serve()
-        with anyio.CancelScope(shield=True):
-            await completion(outcome)
+        # As it ends, `asyncio.run` cancels every task, shield or not, and waits for them.
+        while not outcome.done():
+            with contextlib.suppress(anyio.get_cancelled_exc_class()):
+                if not host.closed:
+                    await host.serve()
+                with anyio.CancelScope(shield=True):
+                    await completion(outcome)
 
     thread = threading.Thread(
         target=contextvars.copy_context().run, args=(run,), name="evtrain-training"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from evtrain.bus.actor import current_actor
 from evtrain.bus.core import Bus
 from evtrain.bus.inbox import Ticket
+from evtrain.bus.stdio import swap_stream
 from evtrain.commands import Command
 from evtrain.errors import EvtrainError
 from evtrain.events import Event
@@ -33,7 +34,7 @@ def publish(event: Event) -> None:
 
 def _find(verb: str) -> Bus:
     actor, active = current_actor.get(), list(_active)
-    bus = _training_bus.get() or (actor.bus if actor else None)
+    bus = _training_bus.get() or (actor.delivery.bus if actor else None)
     if bus is not None:
         return bus
     if len(active) == 1:  # any other thread: there is no doubt which run it means
@@ -65,14 +66,14 @@ def _after_fork() -> None:
     _active.clear()
     _training_bus.set(None)
     # A subscriber may have been half-way through a print. The worker would hang on that
-    # stream's lock, or write its buffer a second time, when it flushes on exit.
+    # stream's lock, or write its buffer a second time, when it prints, logs or exits.
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if isinstance(getattr(stream, "buffer", None), io.BufferedWriter):
             _inherited_streams.append(stream)  # collecting it would flush it
             raw = io.FileIO(stream.fileno(), "w", closefd=False)
             fresh = io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
-            setattr(sys, name, fresh)
+            swap_stream(name, stream, fresh)
 
 
 if hasattr(os, "register_at_fork"):

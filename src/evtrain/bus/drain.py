@@ -45,7 +45,8 @@ class Drain:
                 self._next_report = now + _REPORT_EVERY_S
                 left = (f"{actor.name} ({actor.mailbox.backlog} events left)" for actor in behind)
                 logger.warning("Waiting for %s.", ", ".join(left))
-            yield [markers[actor] for actor in behind]
+            if unfinished := [markers[actor] for actor in behind if actor in markers]:
+                yield unfinished
 
     def wait(self, markers: Mapping[Actor, Future[None]], at_most_s: float = math.inf) -> None:
         deadline = time.monotonic() + at_most_s

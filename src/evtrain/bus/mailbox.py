@@ -24,7 +24,7 @@ class Mailbox:
         self.subscription = subscription
         self.stats = SubscriberStats()
         self.backlog = 0
-        self.closed = False
+        self.closed = self.unsubscribed = False
         self.after_seq = after_seq
         self.until_seq: int | None = None
         self._spared: deque[Item] = deque()  # what "drop_oldest" came to and may not drop
@@ -37,6 +37,8 @@ class Mailbox:
 
     def wanted(self, events: list[Event]) -> list[Event]:
         """Those of `events` that the subscriber asked for, and was subscribed for."""
+        if self.unsubscribed:
+            return []
         table = self.subscription.table
         events = [event for event in events if table[type(event)]]
         if any(route.every_n_steps > 1 for route in table.routes):
@@ -60,7 +62,7 @@ class Mailbox:
         spilled = [] if self.closed else [self._spill.write(chunk) or chunk for chunk in chunks]
         with self._lock:
             if self.closed:
-                self.stats.dropped += 0 if self.until_seq == 0 else len(events)
+                self.stats.dropped += 0 if self.unsubscribed else len(events)
                 self._spill.close()
                 return
             self._items.extend(events[:room])
@@ -137,14 +139,14 @@ class Mailbox:
 
     def unsubscribe(self) -> None:
         """Close at the reader's own wish: what is left is unwanted, not dropped."""
-        self.until_seq = 0
+        self.unsubscribed = True
         self.close()
 
     def close(self) -> None:
         """Count what is left as dropped, and release whoever waits."""
         with self._lock:
             self.closed = True
-            self.stats.dropped += 0 if self.until_seq == 0 else self.backlog
+            self.stats.dropped += 0 if self.unsubscribed else self.backlog
             self.backlog = 0
             left: list[Item] = [*self._spared, *self._items]
             left += [item for chunk in self._overflow if isinstance(chunk, list) for item in chunk]

@@ -29,7 +29,13 @@ class RouteTable(dict[type[Event], tuple[Route, ...]]):
         self.routes = tuple(routes)
 
     def __missing__(self, cls: type[Event]) -> tuple[Route, ...]:
-        found = self[cls] = tuple(route for route in self.routes if issubclass(cls, route.types))
+        matches = [route for route in self.routes if issubclass(cls, route.types)]
+        # A method that is marked twice for an event is still called once.
+        least_thinned = sorted(matches, key=lambda route: -route.every_n_steps)
+        chosen = {id(route.function): route for route in least_thinned}
+        found = self[cls] = tuple(
+            chosen[key] for key in dict.fromkeys(id(r.function) for r in matches)
+        )
         return found
 
 
@@ -72,7 +78,13 @@ def marked_routes(owner: object) -> list[Route]:
         raise ConfigurationError(
             f"{type(owner).__name__} handles no event. Mark a method with `@ev.on(EventType)`."
         )
-    return [Route(getattr(owner, name), *each) for name, mark in marks.items() for each in mark]
+    methods = {name: getattr(owner, name) for name in marks}
+    return [Route(methods[name], *each) for name, mark in marks.items() for each in mark]
+
+
+def is_same(handler: object, other: object) -> bool:
+    """Identity, except for methods: each look-up of one makes a new object."""
+    return handler is other or (inspect.isroutine(handler) and handler == other)
 
 
 def name_of(function: object) -> str:

@@ -50,5 +50,4 @@ class EventStream:
 
     def __del__(self) -> None:
         # The collector may run this while the mailbox's lock is held, so it takes none.
-        self._mailbox.until_seq = 0
-        self._mailbox.closed = True
+        self._mailbox.closed = self._mailbox.unsubscribed = True

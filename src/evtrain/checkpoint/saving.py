@@ -6,11 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
 from evtrain.checkpoint.format import Manifest
 from evtrain.checkpoint.shelf import Shelf
 from evtrain.checkpoint.snapshot import Snapshotter
 from evtrain.device.backends import Fence
-from evtrain.errors import CheckpointError, describe
+from evtrain.errors import CheckpointError, ConfigurationError, describe
 from evtrain.events import CheckpointSaved
 from evtrain.loop.optimization import monitored
 from evtrain.loop.session import Session
@@ -31,6 +35,19 @@ class Saving:
         self._writer = ThreadPoolExecutor(1, "evtrain-checkpoint")
         self._in_flight: Future[Path] | None = None
         self._plan_next()
+        # A finite loss can have a NaN gradient. What begins as infinite (a mask) is no concern.
+        parameters = self._run.model.named_parameters()
+        self._watched = [_saved_name(name) for name, p in parameters if is_lazy(p) or _is_finite(p)]
+        self._copy(self._run.state_dict()["schedulers"])  # better to fail now than in an hour
+
+    def _copy(self, live: Any) -> Any:
+        try:
+            return self._snapshotter.take(live)
+        except Exception as error:
+            raise CheckpointError(
+                "The state_dict() of the model, an optimizer or a scheduler holds something that "
+                f"cannot be saved. {describe(error)}"
+            ) from error
 
     def _plan_next(self) -> None:
         steps, minutes = self._options.every_n_steps, self._options.every_minutes
@@ -50,7 +67,11 @@ class Saving:
 
     def _judge(self, monitor: str) -> float | None:
         """The monitored value, turned so that lower is better, if it is among the best."""
-        value = monitored(self._run.metrics, monitor, "Checkpoint")
+        try:
+            value = monitored(self._run.metrics, monitor, "Checkpoint")
+        except ConfigurationError:
+            self.save()  # a misspelt name must not cost the training so far
+            raise
         score = value if self._options.mode == "min" else -value
         self._wait_for_writer()
         return score if math.isfinite(score) and self._shelf.would_keep(score) else None
@@ -60,8 +81,8 @@ class Saving:
         self._wait_for_writer()
         self._session.settle()  # a failed write or a late NaN loss ends the run here
         manifest = Manifest(epoch=run.epoch, iter=run.iter, step=run.step, metrics=dict(run.latest))
-        live = {"model.pt": run.model.state_dict(), "state.pt": run.state_dict()}
-        contents, fence = self._snapshotter.take(live), self._session.device.fence()
+        contents = self._copy({"model.pt": _weights(run.model), "state.pt": run.state_dict()})
+        fence = self._session.device.fence()
         self._in_flight = self._writer.submit(self._write, manifest, contents, fence, score)
         self._plan_next()
         return self._in_flight
@@ -72,6 +93,12 @@ class Saving:
         bus = self._session.bus
         try:
             fence.synchronize()
+            for name in self._watched:
+                if not _is_finite(contents["model.pt"].get(name)):
+                    raise CheckpointError(
+                        f"{name} is no longer finite at step {manifest.step}, which is not saved. "
+                        "Lower the learning rate, or look for a NaN gradient."
+                    )
             path = self._shelf.add(manifest, contents, score)
         except Exception as cause:
             error = cause
@@ -98,3 +125,23 @@ class Saving:
                     self.save()
         finally:
             self._writer.shutdown()
+
+
+def _saved_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # what `torch.compile` puts in
+
+
+def _weights(model: nn.Module) -> dict[str, Any]:
+    state = model.state_dict()  # changed in place, because it carries the modules' versions
+    for name in list(state):
+        if not is_lazy(value := state.pop(name)):
+            state[_saved_name(name)] = value
+    return state
+
+
+def _is_finite(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or not value.numel():
+        return True
+    if value.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        return True
+    return all(extreme.isfinite() for extreme in value.detach().aminmax())  # both keep a NaN

@@ -3,11 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from evtrain.checkpoint import format
-from evtrain.errors import CheckpointError, ConfigurationError
+from evtrain.errors import ConfigurationError
 
 
 class Shelf:
@@ -28,7 +25,6 @@ class Shelf:
         self._by_score = by_score
         self._steps: list[int] = []
         self._scores: dict[int, float] = {}
-        self._finite: set[str] = set()
 
     @property
     def last(self) -> Path | None:
@@ -47,15 +43,8 @@ class Shelf:
 
     def add(self, manifest: format.Manifest, contents: dict[str, Any], score: float | None) -> Path:
         step, path = manifest.step, format.folder_for(self.directory, manifest.step)
-        finite = {name for name, value in contents["model.pt"].items() if _is_finite(value)}
-        # A finite loss can have a NaN gradient. What was never finite (a mask) is no concern.
-        if spoilt := sorted(self._finite & contents["model.pt"].keys() - finite):
-            raise CheckpointError(
-                f"{spoilt[0]} is no longer finite at step {step}, so {self.last} stays the latest "
-                "checkpoint. Lower the learning rate, or look for a NaN gradient."
-            )
         format.write(path, manifest, contents, replace=step in self._steps)
-        self._finite, self.position = finite, (manifest.epoch, manifest.iter)
+        self.position = manifest.epoch, manifest.iter
         self._steps = [*(other for other in self._steps if other != step), step]
         if score is not None:
             self._scores[step] = score
@@ -71,11 +60,3 @@ class Shelf:
             self._steps.remove(step)
             self._scores.pop(step, None)
             format.remove(format.folder_for(self.directory, step))
-
-
-def _is_finite(value: Any) -> bool:
-    if type(value) is not Tensor or value.layout is not torch.strided or not value.numel():
-        return True
-    if value.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        return True
-    return all(extreme.isfinite() for extreme in value.aminmax())  # both carry a NaN along

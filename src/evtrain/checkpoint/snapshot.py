@@ -24,8 +24,8 @@ class Snapshotter:
         copies: dict[tuple[Any, ...], Tensor] = {}
 
         def copy_leaf(leaf: Any) -> Any:
-            if isinstance(leaf, np.generic):  # `weights_only=True` would refuse it
-                return leaf.item()
+            if isinstance(leaf, np.generic | np.ndarray):  # `weights_only=True` would refuse it
+                return leaf.tolist()
             if not isinstance(leaf, Tensor):
                 return copy.deepcopy(leaf)
             if (

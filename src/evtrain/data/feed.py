@@ -18,6 +18,7 @@ class Feed:
     ) -> None:
         self.name = name
         self.source = source
+        self.dataset = getattr(source, "dataset", source)
         self.label = f"The {role} data" + (f" {name!r}" if name else "")
         map_style = isinstance(source, Dataset) and not isinstance(source, IterableDataset)
         if map_style or not isinstance(source, Iterable) or isinstance(source, str | Mapping):
@@ -47,16 +48,17 @@ class Feed:
             )
         return max(1, int(self.length * limit))
 
-    def batches(self, taken: int = 0) -> Iterator[Any]:
-        """A pass over the data, of which a one-shot source has given `taken` batches already."""
-        if self.limit is None:
-            batches: Iterator[Any] = iter(self.source)
-            return batches
-        return itertools.islice(self.source, max(0, self.limit - taken))
+    def batches(self) -> Iterator[Any]:
+        return itertools.islice(self.source, self.limit)
 
     @property
     def generators(self) -> list[torch.Generator]:
-        owners = (self.source, getattr(self.source, "sampler", None))
+        batcher = getattr(self.source, "batch_sampler", None)
+        owners = (
+            self.source,
+            batcher,
+            *(getattr(x, "sampler", None) for x in (self.source, batcher)),
+        )
         found = (getattr(owner, "generator", None) for owner in owners)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 

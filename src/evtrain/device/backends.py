@@ -1,6 +1,8 @@
 """Where the model runs, and how numbers come back from there."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -92,6 +94,8 @@ class CudaDevice(Device):
 
     def _move_leaf(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
+            if _takes_non_blocking(getattr(type(leaf), "to", None)):
+                return leaf.to(self.torch_device, non_blocking=True)
             return super()._move_leaf(leaf)
         if leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_pinned():
             # A copy from pageable memory may wait for the stream. The host allocator does
@@ -113,6 +117,12 @@ class CudaDevice(Device):
         event = torch.cuda.Event(blocking=True)  # or waiting for it would spin a core
         event.record(self._stream)
         return event
+
+
+@functools.cache
+def _takes_non_blocking(method: Any) -> bool:
+    parameters = inspect.signature(method).parameters.values() if inspect.isfunction(method) else ()
+    return any(each.name == "non_blocking" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def select_device(choice: "str | torch.device | Device", model: nn.Module) -> Device:

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +19,7 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, list):
         return [map_leaves(item, convert) for item in value]
-    if isinstance(value, MutableMapping):
+    if isinstance(value, dict | UserDict):  # a copy of another mapping may share its storage
         mapping = copy.copy(value)  # keeps a subclass and its attributes
         for key, item in value.items():
             mapping[key] = map_leaves(item, convert)

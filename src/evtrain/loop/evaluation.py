@@ -134,14 +134,18 @@ class Evaluation:
         recorder.in_batch, run.outputs = True, {}
         run.batch = session.device.move(batch)
         session.emit(self._events.before_iter, **fields)
+        size = batch_size(run.batch)  # first: the step may take the batch apart
         run.outputs = _as_outputs(self._step(run.model, run.batch))
-        recorder.record(run.outputs, batch_size(run.batch))
+        recorder.record(run.outputs, size)
         metrics, recorder.in_batch = recorder.commit_batch(), False
-        if recorder.media:
-            session.publish_media()
         session.emit(
             self._events.after_iter, metrics=metrics, prog_bar=recorder.tally.prog_bar, **fields
         )
+
+        if recorder.logged:  # by a hook. Only its mean is of use: it has no x of its own.
+            recorder.commit_batch()
+        if recorder.media:
+            session.publish_media()
 
 
 def _as_outputs(returned: Any) -> Mapping[str, Any]:

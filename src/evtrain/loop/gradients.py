@@ -21,8 +21,13 @@ def gradients(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [p.grad for p in parameters(optimizers) if p.grad is not None]
 
 
-def clip(optimizers: Iterable[Optimizer], max_norm: float) -> None:
-    nn.utils.clip_grad_norm_(parameters(optimizers), max_norm)
+def gradient_norm(optimizers: Iterable[Optimizer]) -> Tensor:
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients(optimizers)]
+    return nn.utils.get_total_norm(dense)
+
+
+def clip(optimizers: list[Optimizer], max_norm: float) -> None:
+    nn.utils.clip_grads_with_norm_(parameters(optimizers), max_norm, gradient_norm(optimizers))
 
 
 class WindowWeights:
@@ -43,8 +48,10 @@ class WindowWeights:
         self._guess = _unless_zero(self._guess, weight * self._batches)
         self._total = self._total + weight
         term = loss.detach().float() * weight
-        if isinstance(weight, Tensor) or not weight:
-            term = term.masked_fill(torch.as_tensor(weight == 0), 0)  # it may be NaN
+        if isinstance(weight, Tensor):  # a mean over nothing may be NaN
+            term = term.masked_fill(weight == 0, 0)
+        elif not weight:
+            term = torch.zeros_like(term)
         self._weighted_loss = self._weighted_loss + term
         share: Scalar = weight / _unless_zero(self._guess, 1.0)
         return loss * share

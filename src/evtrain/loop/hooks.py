@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from evtrain import events
-from evtrain.bus.routes import Route, RouteTable, check_inline, marked_routes, name_of
+from evtrain.bus.routes import Route, RouteTable, check_inline, is_same, marked_routes, name_of
 from evtrain.errors import ConfigurationError
 
 _INLINE = [
@@ -46,7 +46,7 @@ class Hooks:
 
     def remove(self, owner: object) -> bool:
         before = len(self._owned)
-        self._set([pair for pair in self._owned if pair[0] != owner])
+        self._set([pair for pair in self._owned if not is_same(pair[0], owner)])
         return len(self._owned) < before
 
     def _set(self, owned: list[tuple[object, Route]]) -> None:

@@ -1,6 +1,7 @@
 """Optimizers and schedulers: building them, naming their rates, and stepping the schedules."""
 
-import inspect
+import contextlib
+import copy
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -50,6 +51,8 @@ class Recipe:
     def __init__(self, optimizer: Any, scheduler: Any) -> None:
         self.named = isinstance(optimizer, Mapping)
         self.optimizers: dict[str, Any] = dict(optimizer) if self.named else {DEFAULT: optimizer}
+        if not all(isinstance(name, str) for name in self.optimizers):
+            raise ConfigurationError(f"Optimizers' names must be text, got {[*self.optimizers]}.")
         if optimizer is None:
             self.optimizers = {}
         for candidate in self.optimizers.values():
@@ -67,6 +70,26 @@ class Recipe:
             for each in (given if isinstance(given, list | tuple) else [given])
             if each is not None
         ]
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Afterwards, the rates and schedulers that were passed in built stand where they did."""
+        built = filter(_is_built, self.optimizers.values())
+        schedulers = [each.scheduler for _, each in self.schedules if _is_built(each.scheduler)]
+        groups = [group for optimizer in built for group in optimizer.param_groups]
+        options = [copy.deepcopy({**group, "params": None}) for group in groups]
+        states = [
+            (s, copy.deepcopy(s.state_dict())) for s in schedulers if hasattr(s, "state_dict")
+        ]
+        try:
+            yield
+        finally:
+            for scheduler, state in states:
+                scheduler.load_state_dict(state)
+            for group, saved in zip(groups, options, strict=True):
+                saved["params"] = group["params"]
+                group.clear()
+                group.update(saved)
 
     def _checked(self, name: str | None, given: Any) -> Schedule:
         schedule = given if isinstance(given, Schedule) else Schedule(given)
@@ -128,15 +151,6 @@ class Optimization:
             hint = suggest(name, self.optimizers)
             raise ConfigurationError(f"There is no optimizer named {name!r}. {hint}")
         return [self.optimizers[name]]
-
-    def check_steps_alone(self) -> None:
-        for optimizer in self.optimizers.values():
-            closure = inspect.signature(optimizer.step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty:
-                raise ConfigurationError(
-                    f"{type(optimizer).__name__} needs a closure. Pass "
-                    "`update=lambda run, closure: run.optimizer.step(closure)`."
-                )
 
     def learning_rates(self) -> Iterator[tuple[str, float | Tensor]]:
         """`train/lr`, `train/gen.lr` for a named optimizer, `train/lr.1` for a further group."""

@@ -38,7 +38,7 @@ def _outputs(session: Session, step: Step, feed: Feed) -> list[Any]:
             return outputs
         run.batch = session.device.move(batch)
         outputs.append(map_leaves(step(run.model, run.batch), _to_cpu))
-        session.publish_logged(after_batch=False)
+        session.publish_loose()
     if not outputs:
         raise feed.empty_error()
     return outputs

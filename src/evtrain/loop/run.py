@@ -1,16 +1,17 @@
 """The live state that hooks and steps can see, and the functions that find it."""
 
+import contextlib
 import contextvars
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from evtrain.data.position import EpochStart
+from evtrain.data.position import Position
 from evtrain.device.precision import LossScaling
 from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.loop.optimization import Optimization
@@ -45,7 +46,8 @@ class Run:
 
         # The rest belongs to the loop.
         self.batches_in_epoch = 0
-        self.epoch_start: EpochStart | None = None
+        self.seeded = False
+        self.position: Position | None = None
         self.validations = 0
         self.validation_due = False
         self.validated_at: tuple[int, int] | None = None  # epoch, iter
@@ -101,16 +103,35 @@ class Run:
         }
 
 
-active_run: contextvars.ContextVar[Run | None] = contextvars.ContextVar("evtrain_run", default=None)
+_current: contextvars.ContextVar[Run | None] = contextvars.ContextVar("evtrain_run", default=None)
+_active: set[Run] = set()
 
 if hasattr(os, "register_at_fork"):
     # A loader worker's copy of the run is dead: what it logged there would vanish.
-    os.register_at_fork(after_in_child=lambda: active_run.set(None))
+    os.register_at_fork(after_in_child=_active.clear)
+
+
+@contextlib.contextmanager
+def made_current(run: Run) -> Iterator[None]:
+    token = _current.set(run)
+    _active.add(run)
+    try:
+        yield
+    finally:
+        _active.discard(run)
+        _current.reset(token)
+
+
+def _find_run() -> Run | None:
+    run = _current.get()
+    if run is None and len(_active) == 1 and torch._C._current_graph_task_id() != -1:
+        (run,) = _active  # on CUDA, backward runs on autograd's thread while ours waits
+    return run if run in _active else None
 
 
 def current_run() -> Run:
     """The live `Run`, from inside a step or a hook."""
-    run = active_run.get()
+    run = _find_run()
     if run is None or run.session is None:
         raise EvtrainError("ev.current_run() works only inside a step or a hook.")
     return run
@@ -130,7 +151,7 @@ def log(
     `weight` defaults to the batch's. Outside a step or a hook this only warns, so that a
     model which logs can still be called on its own.
     """
-    run = active_run.get()
+    run = _find_run()
     if run is None or run.session is None:
         warnings.warn(f"ev.log({name!r}) outside a step or a hook logs nothing.", stacklevel=2)
         return

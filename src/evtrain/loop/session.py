@@ -6,6 +6,7 @@ from typing import Any
 from evtrain.bus.aio import EventLoopHost
 from evtrain.bus.ambient import activate
 from evtrain.bus.core import Bus
+from evtrain.bus.delivery import Delivery
 from evtrain.bus.subscriber import SubscriberStats, Subscription
 from evtrain.device.backends import Device
 from evtrain.device.rng import seed_everything
@@ -13,10 +14,11 @@ from evtrain.errors import describe
 from evtrain.events import AfterRun, Event, MediaLogged, MetricsLogged, Status, Verb
 from evtrain.loop.control import Control
 from evtrain.loop.hooks import Hooks
-from evtrain.loop.run import Run, active_run
+from evtrain.loop.run import Run, made_current
 from evtrain.loop.settings import Settings
 from evtrain.metrics.readout import Readout
 from evtrain.metrics.recorder import Recorder, Tally
+from evtrain.values import Metrics
 
 _STAGES = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
@@ -47,8 +49,10 @@ class Session:
     def prepare(self) -> None:
         self.device.place(self.run.model)
         self.run.device = self.device.torch_device
-        if self.settings.seed is not None and not self.run.iter:  # a later fit goes on drawing
+        begins_training = self.verb == "fit" and not self.run.iter
+        if self.settings.seed is not None and (begins_training or not self.run.seeded):
             seed_everything(self.settings.seed)
+            self.run.seeded = True  # later verbs go on drawing
 
     def emit(self, cls: type[Event], **fields: Any) -> None:
         """Publish an event and run its hooks. If nobody listens, it is not even built."""
@@ -63,23 +67,22 @@ class Session:
             if every_n_steps == 1 or event.falls_on(every_n_steps):
                 function(event, self.run)
                 # After each hook, so that the next one finds the values in `run.metrics`.
-                if (recorder.logged or recorder.media) and not recorder.in_batch:
-                    self.publish_logged(after_batch=event.frequent)
+                if (recorder.logged or recorder.media) and not (
+                    recorder.in_batch or event.frequent
+                ):
+                    self.publish_loose()
 
-    def publish_logged(self, after_batch: bool) -> None:
-        recorder = self.recorder
-        if recorder.logged:
-            if not after_batch:
-                metrics = recorder.commit_loose()
-            elif recorder.stage == "train":
-                metrics = recorder.commit_train(closes=True, keep=True, watch=None)
-            else:
-                recorder.commit_batch()  # only its mean is of use: it has no x of its own
-                metrics = None
-            if metrics is not None and recorder.publishes and self.bus.listeners[MetricsLogged]:
-                fields = {"metrics": metrics, "prog_bar": recorder.tally.prog_bar}
-                self.bus.emit(MetricsLogged, fields | {"per_step": after_batch})
+    def publish_loose(self) -> None:
+        """Publish what was logged outside any batch that has events."""
+        if self.recorder.logged:
+            self.publish_scalars(self.recorder.commit_loose(), per_step=False)
         self.publish_media()
+
+    def publish_scalars(self, metrics: Metrics, per_step: bool) -> None:
+        recorder = self.recorder
+        if recorder.publishes and self.bus.listeners[MetricsLogged]:
+            fields = {"metrics": metrics, "prog_bar": recorder.tally.prog_bar, "per_step": per_step}
+            self.bus.post(MetricsLogged, fields)
 
     def publish_media(self) -> None:
         media, self.recorder.media = self.recorder.media, []
@@ -102,30 +105,26 @@ class Session:
         """Run `body` between `BeforeRun` and `AfterRun`. A failure is left in `error`."""
         run, bus = self.run, self.bus
         run.session, run.stage = self, self.recorder.stage
-        token = active_run.set(run)
-        with activate(bus):
+        delivery = Delivery(bus, host, self.settings.drain_timeout)
+        with activate(bus), made_current(run):
             try:
-                first = bus.begin(host, run, self.settings.drain_timeout, built_in, announced)
-                self._attempt(lambda: self._call_hooks(first))
+                self._attempt(lambda: self._call_hooks(delivery.begin(run, built_in, announced)))
                 if self.error is None:
                     self._attempt(body)
                 self.recorder.in_batch = False
                 self._attempt(self.control.finish)
                 self._attempt(self._wait_for_device)
-                bus.settle()
+                self._attempt(delivery.settle)
                 self._attempt(self.settle)
                 # Hooks go first here: one that raises changes the status that is published.
                 self._attempt(lambda: self._call_hooks(bus.build(AfterRun, self._outcome())))
                 self._attempt(self._wait_for_device)
-                bus.end(self._outcome())
+                self._attempt(lambda: delivery.end(self._outcome()))
                 self._attempt(self.settle)
-            except BaseException as error:  # Ctrl-C while draining
-                self.error = error
             finally:
-                self.statistics = bus.close()
-                active_run.reset(token)
                 run.session = run.stage = run.loader = run.batch = None
                 run.outputs = {}
+                self.statistics = delivery.close()
 
     def _wait_for_device(self) -> None:
         self.device.fence().synchronize()

@@ -1,14 +1,12 @@
 """The training loop: epochs, windows of batches, and when to validate."""
 
-import itertools
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from evtrain.data.feed import Feed, total_length
-from evtrain.data.position import EpochStart
+from evtrain.data.position import Position
 from evtrain.errors import ConfigurationError, NonFiniteLossError
 from evtrain.events import (
     AfterTrain,
@@ -45,10 +43,9 @@ class Training:
         run = self._run = session.run
         settings = self._settings = session.settings
         self._control = session.control
-        metainfo = getattr(getattr(train, "dataset", train), "metainfo", None)
-        self._meta = None if metainfo is None else plain_mapping(metainfo, "The dataset's metainfo")
-
         feed = Feed(train, "training", settings.limit_train_batches)
+        metainfo = getattr(feed.dataset, "metainfo", None)
+        self._meta = None if metainfo is None else plain_mapping(metainfo, "The dataset's metainfo")
         if settings.overfit_batches:  # kept, so that shuffling cannot swap them for others
             feed = Feed(list(feed.batches()), "training", None)
             val = val if val is None else feed.source
@@ -62,12 +59,16 @@ class Training:
         if self._evaluation is not None:
             self._control.validate = lambda: self._validate(scheduled=False)
 
-        if run.epoch_start is not None and not run.epoch_start.fits(feed):
+        if run.position is not None and not run.position.fits(feed):
             run.batches_in_epoch, run.tally.means = 0, Means()
         self._forecast = Forecast(run, settings, feed.length)
         run.total_steps = self._forecast.total_steps()
         self._optimization = run.optimization or self._build(recipe)
         self._optimization.follow_parameters(run.device)
+        if val is None and any(s.interval == "validation" for s in self._optimization.schedules):
+            raise ConfigurationError(
+                'A schedule with interval="validation" would never step. Pass validation data.'
+            )
         self._updater = Updater(session, self._optimization, steps, update)
 
     def _plan_validation(self, val: Any, val_step: Step | None) -> Evaluation | None:
@@ -79,6 +80,13 @@ class Training:
                 raise ConfigurationError(
                     f"{feed.label} is an iterator, which can be read only once, and fit validates "
                     "more often. Pass a DataLoader or a list."
+                )
+            if feed.source is self._feed.source and getattr(
+                feed.source, "persistent_workers", False
+            ):
+                raise ConfigurationError(
+                    f"{feed.label} is the training loader, whose persistent workers serve one "
+                    "pass at a time. Make a second DataLoader."
                 )
         return evaluation
 
@@ -96,6 +104,12 @@ class Training:
         session, run, settings = self._session, self._run, self._settings
         if not any(module.training for module in run.model.modules()):
             run.model.train()  # as pretrained models arrive; a part that was frozen stays so
+        elif not run.model.training:
+            logger.warning(
+                "The model is in eval mode but for a part. `model.train()` wakes it all."
+            )
+        if run.iter and not self._goes_on():
+            logger.warning("There is nothing to train: limits are totals, and they are reached.")
         session.emit(
             BeforeTrain,
             max_epochs=settings.max_epochs,
@@ -107,15 +121,23 @@ class Training:
         try:
             with torch.enable_grad():
                 self._control.serve()
-                sanity_batches = settings.num_sanity_val_steps
-                if self._evaluation and sanity_batches and not run.iter and self._goes_on():
-                    self._evaluation.run(sanity_batches, scheduled=False)
+                self._sanity_check()
                 while self._goes_on() and self._epoch():
                     self._boundary()
         except NonFiniteLossError as error:
             session.emit(NonFiniteLoss, loss=error.loss, step=error.step)
             raise
+        finally:
+            if run.position is not None:
+                run.position.park()
         session.emit(AfterTrain)
+
+    def _sanity_check(self) -> None:
+        run, batches = self._run, self._settings.num_sanity_val_steps
+        # Lazy modules would draw their first weights here, from the forked generators.
+        is_lazy = any(map(torch.nn.parameter.is_lazy, run.model.parameters()))
+        if self._evaluation and batches and not run.iter and not is_lazy and self._goes_on():
+            self._evaluation.run(batches, scheduled=False)
 
     def _goes_on(self) -> bool:
         max_epochs = self._settings.max_epochs
@@ -142,7 +164,7 @@ class Training:
         )
         if run.validation_due:
             self._validate()
-        complete = self._train_on(self._batches())
+        complete = self._train_on(self._position())
         ran_dry = complete and feed.one_shot and run.batches_in_epoch != feed.limit
         if complete and not run.batches_in_epoch:
             if not (feed.one_shot and run.iter):
@@ -168,19 +190,21 @@ class Training:
             self._optimization.step_schedules("epoch", run, self._is_stale)
             session.readout.settle()  # what hooks have just logged belongs to this epoch
             run.epoch, run.batches_in_epoch, run.tally.means = run.epoch + 1, 0, Means()
+            run.position = None
         if ran_dry and self._goes_on():
             logger.warning("Training ends at step %d: its data is used up.", run.step)
         return complete and not ran_dry
 
-    def _batches(self) -> Iterator[Any]:
+    def _position(self) -> Position:
         run = self._run
-        if run.batches_in_epoch and run.epoch_start is not None:
-            return run.epoch_start.skip(self._feed, run.batches_in_epoch)
-        run.epoch_start = EpochStart(self._feed, run.device)
-        return self._feed.batches()
+        if run.batches_in_epoch and run.position is not None:
+            run.position.go_on(self._feed, run.batches_in_epoch)
+        else:
+            run.position = Position(self._feed, run.device)
+        return run.position
 
-    def _train_on(self, batches: Iterator[Any]) -> bool:
-        """Step through `batches`. Says whether they ran out."""
+    def _train_on(self, position: Position) -> bool:
+        """Step through the batches from `position`. Says whether they ran out."""
         run, control, updater = self._run, self._control, self._updater
         size = self._settings.accumulate_grad_batches
         val_every = self._settings.val_every_n_steps if self._evaluation else None
@@ -189,7 +213,7 @@ class Training:
             if at_limit and run.batches_in_epoch != self._feed.length:
                 return False
             # No look-ahead past the window: a loader may draw from the global generators.
-            window = list(itertools.islice(batches, size))
+            window = position.take(size)
             if not window or at_limit:
                 return not window
             if updater.step(window) and val_every and run.step % val_every == 0:

@@ -1,5 +1,6 @@
 """One step: forward and backward over a window of batches, then the update."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -14,11 +15,13 @@ from evtrain.data.batches import batch_size
 from evtrain.device.precision import LossScaling, autocast
 from evtrain.errors import ConfigurationError, NonFiniteLossError, suggest
 from evtrain.events import AfterTrainIter, AfterUpdate, BeforeTrainIter, BeforeUpdate, NonFiniteLoss
+from evtrain.loop.checks import check_plan, explain_bad_loss
 from evtrain.loop.evaluation import Step
 from evtrain.loop.gradients import (
     RunningStats,
     WindowWeights,
     clip,
+    gradient_norm,
     gradients,
     masked_unless,
 )
@@ -37,6 +40,10 @@ MAX_SKIPS_IN_A_ROW = 100
 _STOP_ADVICE = 'Lower the learning rate, set gradient_clip_val, or use on_nonfinite="skip".'
 
 
+class _SkipUpdate(Exception):
+    """Leaves a user's `update` before it has changed anything."""
+
+
 class Updater:
     """Makes steps. However often a closure runs the window, each batch has its events once."""
 
@@ -50,10 +57,7 @@ class Updater:
         self._steps = {
             name: autocast(step, settings.precision, run.device) for name, step in by_name.items()
         }
-        if update is None:
-            optimization.check_steps_alone()
-            for name in self._steps:
-                optimization.select(name)  # each step needs the optimizer of its name
+        check_plan(optimization, list(by_name), update is None, settings.precision)
         self._update = update
         self._closures: dict[str | None, tuple[Step, str, list[Optimizer]]] = {}
         self._steppers = {each: stepper(each) for each in optimization.optimizers.values()}
@@ -65,18 +69,17 @@ class Updater:
         self._scaling = run.scaling if settings.precision == "fp16" else None
         self._raw_rates: list[Any] | None = None
         self._rates = Metrics({})
-        list(optimization.learning_rates())  # a bad one is refused before the run begins
 
         self._window: list[Any] = []
         self._position = 0  # of the batch whose `BeforeTrainIter` was the last to go out
-        self._passes = 0
+        self._passes: set[str | None] = set()  # the closures that have run this window
         self._bad_loss: float | None = None
         self._skips_in_a_row = 0
 
     def step(self, window: list[Any]) -> bool:
         """Train on `window`. Says whether it ended in an update, or was skipped."""
         session, run = self._session, self._run
-        self._window, self._passes, self._bad_loss = window, 0, None
+        self._window, self._passes, self._bad_loss = window, set(), None
         before = run.iter, run.batches_in_epoch
         self._recorder.in_batch, run.updater = True, self
         try:
@@ -84,7 +87,8 @@ class Updater:
             if self._running_stats is not None:
                 self._running_stats.remember()
             if self._update is not None:
-                self._update(run, self._closure)
+                with contextlib.suppress(_SkipUpdate):
+                    self._update(run, self._closure)
             else:
                 for name in self._steps:
                     self._run_window(name)
@@ -115,7 +119,15 @@ class Updater:
     def _closure(self, name: str | None = None) -> Tensor:
         """What `update` is given. Returns the window's mean loss."""
         with torch.enable_grad():  # an optimizer calls its closure under `no_grad`
-            return self._run_window(name).detach()
+            first, loss = not self._passes, self._run_window(name).detach()
+        if self._bad_loss is not None and first:
+            raise _SkipUpdate
+        if self._bad_loss is not None or self._scaling is not None:
+            # Leaving now could leave weights perturbed, so `update` goes on without NaNs.
+            # `apply` knows of them and does not step.
+            for gradient in gradients(self._closures[name][2]):
+                gradient.nan_to_num_(0, 0, 0)
+        return loss
 
     def _run_window(self, name: str | None) -> Tensor:
         """Zero gradients, then run forward and backward over each batch."""
@@ -124,15 +136,17 @@ class Updater:
         for optimizer in optimizers:
             zero_grad(optimizer)
         scale = self._scaling.begin(name) if self._scaling else None
+        repeated = name in self._passes
         weights = WindowWeights(len(window)) if len(window) > 1 else None
-        if self._passes:
+        if repeated:
             recorder.mute_repeats(True)
         for position in range(len(window)):
             if position > self._position:
                 self._next_batch()
             run.batch, run.outputs = window[position], {}  # frees the last batch's outputs
+            size = batch_size(run.batch)  # first: the step may take the batch apart
             loss = self._forward(step)
-            value, weight = recorder.record(run.outputs, batch_size(run.batch), tag)
+            value, weight = recorder.record(run.outputs, size, tag)
             scaled = loss if weights is None else weights.add(loss, weight)
             scaled = scaled if scale is None else scale(scaled)
             if not isinstance(weight, (int, float)):
@@ -142,16 +156,15 @@ class Updater:
                 backward(scaled)
             if self._skips or (type(value) is float and not math.isfinite(value)):
                 self._check(value, weight)
-        if self._passes:
+        if repeated:
             recorder.mute_repeats(False)
-        self._passes += 1
+        self._passes.add(name)
         if weights is not None:
             weights.correct(optimizers)
-        if self._bad_loss is not None:  # whatever `update` does next, it does without NaNs
-            for gradient in gradients(optimizers):
-                gradient.zero_()
         if self._scaling is not None:
             self._scaling.unscale(name, optimizers)
+        elif self._skips:  # a finite loss can have a NaN gradient
+            self._check(gradient_norm(optimizers), 1)
         return loss if weights is None else weights.mean_loss()
 
     def apply(self, name: str | None) -> None:
@@ -189,7 +202,7 @@ class Updater:
         loss = run.outputs.get("loss")
         if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
             return loss
-        raise ConfigurationError(_explain_bad_loss(returned, loss))
+        raise ConfigurationError(explain_bad_loss(returned, loss))
 
     def _check(self, value: Any, weight: Any) -> None:
         # To skip, the host must know: on a device that lags, this is that policy's one sync.
@@ -218,7 +231,7 @@ class Updater:
             )
             raise NonFiniteLossError(self._bad_loss, run.step, advice)
         if run.skipped_steps == 1:
-            logger.warning("The loss is %s in step %d: skipped.", self._bad_loss, run.step + 1)
+            logger.warning("Step %d is skipped: its loss or gradient is not finite.", run.step + 1)
         self._session.emit(NonFiniteLoss, loss=self._bad_loss, skipped=True)
 
     def _begin_batch(self, position: int) -> None:
@@ -238,6 +251,8 @@ class Updater:
         run.iter += 1
         run.batches_in_epoch += 1
         self._end_batch(run.step, closes=False, updated=False)
+        if self._update is None and len(self._steps) == 1:
+            self._window[self._position] = None  # no second pass needs it on the device
         self._begin_batch(self._position + 1)
 
     def _end_batch(self, step: int, closes: bool, updated: bool) -> None:
@@ -246,10 +261,7 @@ class Updater:
         metrics = recorder.commit_train(
             closes, updated, partial(self._watch, step) if late else None
         )
-        if closes:
-            recorder.in_batch = False
-            if recorder.media:
-                session.publish_media()
+        recorder.in_batch = not closes
         session.emit(
             AfterTrainIter,
             batch_idx=self._run.batches_in_epoch - 1,
@@ -257,6 +269,14 @@ class Updater:
             metrics=metrics,
             prog_bar=recorder.tally.prog_bar,
         )
+        if recorder.logged:
+            recorder.hold_logged()
+        if closes and recorder.held:
+            held = recorder.commit_held(keep=updated)
+            if updated:
+                session.publish_scalars(held, per_step=True)
+        if closes and recorder.media:
+            session.publish_media()
 
     def _learning_rates(self) -> Metrics:
         optimizers = self._optimization.optimizers.values()
@@ -267,19 +287,3 @@ class Updater:
         self._raw_rates = None if any(isinstance(rate, Tensor) for rate in raw) else raw
         self._rates = self._recorder.observe(self._optimization.learning_rates())
         return self._rates
-
-
-def _explain_bad_loss(returned: Any, loss: Any) -> str:
-    if isinstance(returned, Mapping) and "loss" not in returned:
-        return f'The step returned no "loss". {suggest("loss", map(str, returned))}'
-    if not isinstance(loss, Tensor):
-        return (
-            f"The step returned {type(loss).__name__} as its loss. Return the loss tensor, or a "
-            'mapping such as `{"loss": loss, "acc": acc}`.'
-        )
-    if loss.numel() != 1:
-        return f"The loss has shape {tuple(loss.shape)}. Reduce it to one number with `.mean()`."
-    return (
-        "The loss has no gradient. Check that the step does not detach it or use `no_grad`, "
-        "and that the model has parameters with requires_grad=True."
-    )

@@ -1,8 +1,23 @@
 """Weighted means, by name."""
 
+import math
 from collections.abc import Container, Iterable
 
+from evtrain.errors import ConfigurationError
+
 Sample = tuple[str, float, float]  # name, value, weight
+
+
+def bad_weight(got: object) -> ConfigurationError:
+    return ConfigurationError(
+        f'"weight" says how many items the means cover: one number, 0 or more, not {got}.'
+    )
+
+
+def check_weight(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise bad_weight(weight)
+    return weight
 
 
 class Means:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from evtrain.bus.core import Bus, Gate
 from evtrain.device.backends import Device, Fence
-from evtrain.metrics.means import Sample
+from evtrain.metrics.means import Sample, check_weight
 from evtrain.values import Metrics
 
 Scalar = float | Tensor  # a tensor only while its value is still on the device
@@ -80,7 +80,8 @@ class Readout:
 
         def finish() -> dict[str, float]:
             read: dict[int, Any] = dict(zip(remote, buffer.tolist(), strict=True))
-            return fold([(n, read.get(id(v), v), read.get(id(w), w)) for n, v, w in entries])
+            samples = [(n, read.get(id(v), v), read.get(id(w), w)) for n, v, w in entries]
+            return fold([(name, value, check_weight(weight)) for name, value, weight in samples])
 
         late = self._newest = LateMetrics(self, fence, finish)
         self._waiting.append(late)

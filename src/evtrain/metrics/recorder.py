@@ -1,6 +1,5 @@
 """One stage's accumulator, fed by what steps return and by `ev.log`."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from evtrain.errors import ConfigurationError
-from evtrain.metrics.means import Means, Sample, mean_by_name
+from evtrain.metrics.means import Means, Sample, bad_weight, check_weight, mean_by_name
 from evtrain.metrics.media import Capture
 from evtrain.metrics.readout import Entry, Readout, Scalar
 from evtrain.values import Metrics
 
 _STAGE_PREFIXES = ("train/", "val/", "test/")
+_REPEATED_LOSS = ""  # the name of a loss that is checked but not shown
 _NUMBERS = (float, int, np.integer, np.floating, np.bool_)
 
 
@@ -24,8 +24,8 @@ class Tally:
     """What a stage has gathered in this epoch. Training's lasts from one `fit` to the next."""
 
     means: Means = field(default_factory=Means)
-    step_only: set[str] = field(default_factory=set)
-    epoch_only: set[str] = field(default_factory=set)
+    step_only: set[str] = field(default_factory=lambda: {_REPEATED_LOSS})
+    epoch_only: set[str] = field(default_factory=lambda: {_REPEATED_LOSS})
     non_scalars: set[str] = field(default_factory=set)
     prog_bar: tuple[str, ...] = ()
 
@@ -52,17 +52,21 @@ class Recorder:
         self._readout = readout
         self._entries: list[Entry] = []
         self._weight: Scalar = 1.0
-        self._losses: set[str] = set()
+        self._losses = {_REPEATED_LOSS}
+        self._names: dict[tuple[str, str, str], dict[Any, str]] = {}
+        self.held: list[Entry] = []  # what `AfterTrainIter` hooks have logged in this window
         self._window: Means | None = None
         self._window_names: set[str] = set()
         self._muted: set[str] = set()
 
     # Gathering
 
-    def full_name(self, name: str) -> str:
+    def full_name(self, name: str, tag: str = "") -> str:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise ConfigurationError(f"A metric's name must be printable text, got {name!r}.")
-        return name if name.startswith(_STAGE_PREFIXES) else self.prefix + name
+        if not name.startswith(self.prefix):  # "val/acc" still gets its loader's name
+            name = name.removeprefix(f"{self.stage}/")
+        return name if name.startswith(_STAGE_PREFIXES) else self.prefix + tag + name
 
     def log(
         self,
@@ -96,37 +100,43 @@ class Recorder:
         weight = self._weight = batch_size if given is None else self._checked(given)
         if self.logged:
             self._weigh_logged()
-        prefix, start = self.prefix + tag, len(self._entries)
-        self._collect(outputs, prefix, weight, "weight")
-        loss_name = prefix + "loss"
+        start = len(self._entries)
+        self._collect(outputs, tag, "", weight)
+        loss_name, loss = f"{self.prefix}{tag}loss", None
         if loss_name not in self._losses:
             self._losses.add(loss_name)
             self._show(loss_name)
-        loss = None
         for name, value, _ in self._entries[start:]:
             if name == loss_name:
                 loss = value
                 break
         if self._muted:
-            self._entries[start:] = [e for e in self._entries[start:] if e[0] not in self._muted]
+            self._entries[start:] = [
+                (_REPEATED_LOSS if name in self._muted else name, value, weight)
+                for name, value, _ in self._entries[start:]
+                if name == loss_name or name not in self._muted
+            ]
         return loss, weight
 
-    def _collect(
-        self, outputs: Mapping[str, Any], prefix: str, weight: Scalar, reserved: str | None
-    ) -> None:
+    def _collect(self, outputs: Mapping[str, Any], tag: str, path: str, weight: Scalar) -> None:
+        names = self._names.setdefault((self.prefix, tag, path), {})
         for key, value in outputs.items():
-            if key == reserved:
+            if key == "weight" and not path:
                 continue
-            name = f"{prefix}{key}"
+            name = names.get(key) or names.setdefault(key, self.full_name(f"{path}{key}", tag))
             if type(value) is Tensor and not value.ndim:
                 self._entries.append((name, self._readout.scalar(value), weight))
             elif (scalar := self._scalar(value)) is not None:
-                # Predictions do not turn into a metric because the last batch has one sample.
+                # Predictions do not turn into a metric because one batch has one sample.
                 if name not in self.tally.non_scalars:
                     self._entries.append((name, scalar, weight))
             elif isinstance(value, Mapping):
-                self._collect(value, f"{name}/", weight, None)
+                self._collect(value, tag, f"{path}{key}/", weight)
             elif hasattr(value, "shape"):
+                if key == "loss" and not path:
+                    raise ConfigurationError(
+                        f"The loss is {_shape_or_type(value)}. Reduce it with `.mean()`."
+                    )
                 self.tally.non_scalars.add(name)
 
     def _scalar(self, value: Any) -> Scalar | None:
@@ -140,12 +150,9 @@ class Recorder:
 
     def _checked(self, weight: Any) -> Scalar:
         scalar = self._scalar(weight)
-        if scalar is None or (isinstance(scalar, float) and not 0 <= scalar < math.inf):
-            got = _shape_or_type(weight) if scalar is None else scalar
-            raise ConfigurationError(
-                f'"weight" says how many items the means cover: one number, 0 or more, not {got}.'
-            )
-        return scalar
+        if scalar is None:
+            raise bad_weight(_shape_or_type(weight))
+        return check_weight(scalar) if isinstance(scalar, float) else scalar
 
     def _show(self, name: str) -> None:
         if name not in self.tally.prog_bar:
@@ -204,6 +211,14 @@ class Recorder:
             self.latest.update(values)
         return values
 
+    def hold_logged(self) -> None:
+        """Keep what hooks logged after a training batch, at that batch's weight."""
+        self.held += self._take()
+
+    def commit_held(self, keep: bool) -> Metrics:
+        entries, self.held = self.held, []
+        return self._readout.submit(entries, partial(self._fold_train, True, keep, None))
+
     def commit_batch(self) -> Metrics:
         """End an evaluation batch, or add what a hook logged after one."""
         return self._readout.submit(self._take(), self._fold_batch)
@@ -230,7 +245,7 @@ class Recorder:
     def epoch_means(self, suffix: str = "") -> Metrics:
         """The means so far, which also become the latest values. Waits for the device."""
         self._readout.settle()
-        means = self.tally.means.compute(self.tally.step_only)
+        means = self.tally.means.compute(self.tally.step_only | self.tally.non_scalars)
         return Metrics(self._report({name + suffix: value for name, value in means.items()}))
 
     def _report(self, values: dict[str, float]) -> dict[str, float]:

@@ -4,12 +4,13 @@ import functools
 import os
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 _MAX_BUFFER_BYTES = 1 << 20
 _MAX_TEMPLATES = 64
@@ -38,6 +39,12 @@ class EventFile:
         self._buffer = bytearray()
         self._templates: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
         self.add(0, file_version="brain.Event:2")
+
+    def may_restart(self, names: Iterable[str]) -> bool:
+        """Whether these scalars begin a log or rewrite one. New names only add to a log."""
+        older = [path for path in self._path.parent.glob("*tfevents*") if path != self._path]
+        tags = [Summary.Value(tag=name).SerializeToString() for name in names]
+        return not older or any(tag in data for data in map(Path.read_bytes, older) for tag in tags)
 
     def start_at(self, step: int) -> None:
         """Have readers drop what the folder's older files hold from `step` on."""

@@ -15,15 +15,20 @@ _FORMAT_EVERY_S = 0.05  # formatting every step would cost more than the rest of
 class _Meter:
     """Moves a bar `rate` batches at a time, and by the remainder at the end."""
 
-    def __init__(self, bar: Tqdm, total: int | None, done: int, rate: int) -> None:
+    def __init__(self, bar: Tqdm, total: int | None, done: int, rate: int, now: float) -> None:
         self.bar = bar
         self._rate = rate
         self._unshown = 0
         bar.total = total
         bar.n = bar.initial = bar.last_print_n = done
+        # Events arrive in rounds, so speeds are taken from their times and not from the clock.
+        clock = self._clock = [now]
+        bar.start_t = bar.last_print_t = now
+        bar._time = lambda: clock[0]  # type: ignore[attr-defined]
         bar.refresh()
 
-    def advance(self) -> None:
+    def advance(self, now: float) -> None:
+        self._clock[0] = now
         self._unshown += 1
         if self._unshown >= self._rate:
             self._move()
@@ -91,7 +96,7 @@ class ProgressBar(Subscriber):
         total = None if train is None or event.val_batches is None else train + event.val_batches
         bar = self.main_progress_bar = self.init_train_tqdm()
         bar.set_description_str(f"Epoch {event.epoch}", refresh=False)
-        self._main = _Meter(bar, total, event.batch_idx, self.refresh_rate)
+        self._main = _Meter(bar, total, event.batch_idx, self.refresh_rate, event.time)
 
     @on(events.AfterTrainIter)
     def after_train_iter(self, event: events.AfterTrainIter) -> None:
@@ -100,7 +105,7 @@ class ProgressBar(Subscriber):
             if event.time >= self._next_format:
                 self._next_format = event.time + _FORMAT_EVERY_S
                 self._format()
-            self._main.advance()
+            self._main.advance(event.time)
 
     @on(events.AfterTrainEpoch)
     def after_train_epoch(self, event: events.AfterTrainEpoch) -> None:
@@ -113,20 +118,22 @@ class ProgressBar(Subscriber):
         bar = self.val_progress_bar = self.init_validation_tqdm()
         if event.sanity:
             bar.set_description_str("Sanity check", refresh=False)
-        self._evaluation = _Meter(bar, event.total_batches, 0, self.refresh_rate)
+        self._evaluation = _Meter(bar, event.total_batches, 0, self.refresh_rate, event.time)
 
     @on(events.BeforeTestEpoch)
     def before_test_epoch(self, event: events.BeforeTestEpoch) -> None:
         self.total_test_batches = event.total_batches
         self.test_progress_bar = self.init_test_tqdm()
-        self._evaluation = _Meter(self.test_progress_bar, event.total_batches, 0, self.refresh_rate)
+        self._evaluation = _Meter(
+            self.test_progress_bar, event.total_batches, 0, self.refresh_rate, event.time
+        )
 
     @on(events.AfterValIter, events.AfterTestIter)
     def after_evaluation_iter(self, event: events.AfterValIter | events.AfterTestIter) -> None:
         if self._evaluation is not None:
-            self._evaluation.advance()
+            self._evaluation.advance(event.time)
         if self._main is not None and getattr(event, "scheduled", False):
-            self._main.advance()
+            self._main.advance(event.time)
 
     @on(events.AfterValEpoch, events.AfterTestEpoch)
     def after_evaluation_epoch(self, event: events.AfterValEpoch | events.AfterTestEpoch) -> None:

@@ -126,10 +126,14 @@ class TensorBoardLogger(Subscriber):
         """Write numbers or one-element tensors at `step`, or at the one after the last."""
         scalars = _numbers(metrics)
         with self._lock:
-            step = self._last_step + 1 if step is None else step
-            if not self._in_run:
+            if (
+                step
+                and self._last_step <= 0
+                and not self._in_run
+                and self._open().may_restart(scalars)
+            ):
                 self._start_at(step)
-            self._scalars(step, time.time(), scalars)
+            self._scalars(self._last_step + 1 if step is None else step, time.time(), scalars)
             self.caught_up()
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
@@ -160,8 +164,10 @@ class TensorBoardLogger(Subscriber):
         with self._lock:
             self._every_n_steps = event.log_every_n_steps
             self._in_run = True
-            self._add_hparams(event.hparams)
-            if event.verb == "fit":  # a test must not erase the training in its folder
+            # A test must not write over the training that its folder holds.
+            if event.verb == "fit" or not (self.log_dir / "hparams.yaml").exists():
+                self._add_hparams(event.hparams)
+            if event.verb == "fit":
                 self._start_at(event.step + 1)
             if self.default_hp_metric and event.verb == "fit" and not event.step:
                 self._scalars(0, event.time, {"hp_metric": -1})

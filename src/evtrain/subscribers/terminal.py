@@ -1,14 +1,16 @@
 """Bars that suit where they are shown, and that share a terminal with `print` and logging."""
 
 import io
-import logging
 import os
+import re
 import sys
 import threading
 import time
 from typing import TYPE_CHECKING, Any, TextIO
 
 from tqdm import tqdm
+
+from evtrain.bus.stdio import swap_stream
 
 if TYPE_CHECKING:
     Tqdm = tqdm[Any]
@@ -66,7 +68,8 @@ class _AboveBars:
             lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
             if newline:
                 self._write_above(lines + newline)
-            if "\r" in self._unfinished or not self._bars():  # someone else's bar, or none at all
+            # With cursor movements it is someone else's bar, which no newline must follow.
+            if re.search(r"\r|\x1b\[\d*[A-D]", self._unfinished) or not self._bars():
                 self.release()
         return len(text)
 
@@ -108,23 +111,13 @@ class SharedTerminal:
             if isinstance(stream := getattr(sys, name), io.TextIOWrapper) and stream.isatty()
         }
         for name, wrapper in self._wrappers.items():
-            _swap(name, wrapper.stream, wrapper)
+            swap_stream(name, wrapper.stream, wrapper)
 
     def close(self) -> None:
         with _lock:
             for name, wrapper in self._wrappers.items():
-                _swap(name, wrapper, wrapper.stream)
+                swap_stream(name, wrapper, wrapper.stream)
                 wrapper.release()
-
-
-def _swap(name: str, old: Any, new: Any) -> None:
-    if getattr(sys, name) is old:
-        setattr(sys, name, new)
-    # Handlers hold on to the stream that they were made with.
-    for logger in [logging.root, *list(logging.root.manager.loggerDict.values())]:
-        for handler in getattr(logger, "handlers", ()):
-            if vars(handler).get("stream") is old:
-                handler.stream = new
 
 
 def _renew_lock() -> None:
