@@ -27,6 +27,7 @@ E = TypeVar("E", bound=Event)
 
 # Waking a thread costs more than a small model's step, so frequent events travel in rounds.
 ROUND_S = 0.02
+_ROUND_PER_MAILBOX_S = 0.002  # so that waking many subscribers does not fill the round
 
 
 class Counters(Protocol):
@@ -73,7 +74,7 @@ class Bus:
         self.listeners = RouteTable(r for box in active for r in box.subscription.table.routes)
         self.blocking = [box for box in active if box.subscription.overflow == "block"]
         patience_s = min((box.subscription.patience_s for box in active), default=0.0)
-        self.round_s = min(max(ROUND_S, patience_s), BUILT_IN_PATIENCE_S)
+        self.round_s = min(max(ROUND_S, patience_s, _ROUND_PER_MAILBOX_S * len(active)), BUILT_IN_PATIENCE_S)
 
     def subscribe(self, subscription: Subscription) -> None:
         with self.lock:
