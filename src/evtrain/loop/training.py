@@ -177,14 +177,13 @@ class Training:
 
         metrics = session.recorder.epoch_means("_epoch")
         session.settle()
+        shown = (f"{name}_epoch" for name in run.tally.prog_bar if name in run.tally.epoch_only)
         session.emit(
             AfterTrainEpoch,
             total_batches=run.batches_in_epoch,
             complete=complete,
             metrics=metrics,
-            prog_bar=tuple(
-                f"{name}_epoch" for name in run.tally.epoch_only & {*run.tally.prog_bar}
-            ),
+            prog_bar=tuple(shown),
         )
         if complete:
             self._optimization.step_schedules("epoch", run, self._is_stale)
