@@ -74,7 +74,8 @@ class Bus:
         self.listeners = RouteTable(r for box in active for r in box.subscription.table.routes)
         self.blocking = [box for box in active if box.subscription.overflow == "block"]
         patience_s = min((box.subscription.patience_s for box in active), default=0.0)
-        self.round_s = min(max(ROUND_S, patience_s, _ROUND_PER_MAILBOX_S * len(active)), BUILT_IN_PATIENCE_S)
+        wanted_s = max(ROUND_S, patience_s, _ROUND_PER_MAILBOX_S * len(active))
+        self.round_s = min(wanted_s, BUILT_IN_PATIENCE_S)
 
     def subscribe(self, subscription: Subscription) -> None:
         with self.lock:
