@@ -208,3 +208,12 @@ def test_state_that_cannot_be_saved_is_refused_before_training():
     with pytest.raises(ev.CheckpointError, match="cannot be saved"):
         trainer.fit(ones(1))
     assert trainer.model.w == 0
+
+
+def test_spoilt_weights_displace_nothing_in_a_later_fit_either():
+    trainer = quiet(lambda m, x: (m.w - m.w.detach() + x).sqrt().sum(), checkpoint=True)
+    good = trainer.fit(batches(0.25)).checkpoint
+    for _ in range(2):  # as when a notebook's cell is run again
+        with pytest.raises(ev.CheckpointError, match="no longer finite"):
+            trainer.fit(batches(0), max_epochs=2)
+    assert torch.load(good / "model.pt")["w"] == -1

@@ -37,7 +37,7 @@ class Saving:
         self._plan_next()
         # A finite loss can have a NaN gradient. What begins as infinite (a mask) is no concern.
         parameters = self._run.model.named_parameters()
-        self._watched = [_saved_name(name) for name, p in parameters if is_lazy(p) or _is_finite(p)]
+        shelf.once_finite |= {_saved_name(n) for n, p in parameters if is_lazy(p) or _is_finite(p)}
         self._copy(self._run.state_dict()["schedulers"])  # better to fail now than in an hour
 
     def _copy(self, live: Any) -> Any:
@@ -93,7 +93,7 @@ class Saving:
         bus = self._session.bus
         try:
             fence.synchronize()
-            for name in self._watched:
+            for name in sorted(self._shelf.once_finite):
                 if not _is_finite(contents["model.pt"].get(name)):
                     raise CheckpointError(
                         f"{name} is no longer finite at step {manifest.step}, which is not saved. "

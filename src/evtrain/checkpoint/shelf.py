@@ -10,7 +10,7 @@ from evtrain.errors import ConfigurationError
 class Shelf:
     """Keeps the newest `keep`, or with scores the best `keep` and the newest. Lower is better.
 
-    Only the writer's thread changes it, and the loop reads it between writes.
+    The loop touches it only between writes.
     """
 
     def __init__(self, directory: Path, keep: int | None, by_score: bool) -> None:
@@ -21,6 +21,7 @@ class Shelf:
             )
         self.directory = directory
         self.position = (0, 0)  # epoch and iter of the newest
+        self.once_finite: set[str] = set()  # parameters, as any of the run's fits began
         self._keep = keep
         self._by_score = by_score
         self._steps: list[int] = []
