@@ -538,3 +538,21 @@ def test_ctrl_c_in_the_drain_keeps_the_first_error_and_after_run():
             print(ends[0].status, trainer.result.subscribers["<lambda>"].dropped, *error.__notes__)
     """)
     assert out == "failed 3 Then, while shutting down: KeyboardInterrupt\n"
+
+
+def test_a_handler_with_two_intervals_gets_the_steps_of_both_once():
+    class Both(ev.Subscriber):
+        @ev.on(ev.AfterTrainIter, every_n_steps=2)
+        @ev.on(ev.AfterTrainIter, every_n_steps=3)
+        def note(self, event):
+            subscribed.append(event.step)
+
+    def hook(event, run):
+        hooked.append(event.step)
+
+    subscribed, hooked = [], []
+    trainer = quiet(subscribers=[Both()])
+    for every_n_steps in (2, 3):
+        trainer.hook(ev.AfterTrainIter, every_n_steps=every_n_steps)(hook)
+    trainer.fit(ones(7))
+    assert subscribed == hooked == [2, 3, 4, 6]

@@ -93,9 +93,9 @@ class Actor:
                 self._pass_marker()
                 continue
             self._in_hand, self._event_failed, unsettled = True, False, True
-            for function, _, every_n_steps in table[type(item)]:
-                if not stats.abandoned and (every_n_steps == 1 or item.falls_on(every_n_steps)):
-                    yield function, (item,)
+            for target in table[type(item)]:
+                if not stats.abandoned and target.takes(item):
+                    yield target.function, (item,)
             with self._lock:
                 self._in_hand = False
                 if stats.abandoned:

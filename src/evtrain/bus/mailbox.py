@@ -45,7 +45,7 @@ class Mailbox:
             events = [
                 event
                 for event in events
-                if any(event.falls_on(route.every_n_steps) for route in table[type(event)])
+                if any(target.takes(event) for target in table[type(event)])
             ]
         if events and events[0].seq <= self.after_seq:
             events = [event for event in events if event.seq > self.after_seq]

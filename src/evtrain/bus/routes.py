@@ -22,19 +22,32 @@ class Route(NamedTuple):
     every_n_steps: int
 
 
-class RouteTable(dict[type[Event], tuple[Route, ...]]):
-    """The routes for each event class, worked out at its first event."""
+class Target(NamedTuple):
+    """A function that gets one class of event, once, however many of its routes lead there."""
+
+    function: Callable[..., Any]
+    intervals: tuple[int, ...]  # its `every_n_steps`; none if it gets every event
+
+    def takes(self, event: Event) -> bool:
+        return not self.intervals or any(map(event.falls_on, self.intervals))
+
+
+class RouteTable(dict[type[Event], tuple[Target, ...]]):
+    """The targets for each event class, worked out at its first event."""
 
     def __init__(self, routes: Iterable[Route]) -> None:
         self.routes = tuple(routes)
 
-    def __missing__(self, cls: type[Event]) -> tuple[Route, ...]:
-        matches = [route for route in self.routes if issubclass(cls, route.types)]
-        # A method that is marked twice for an event is still called once.
-        least_thinned = sorted(matches, key=lambda route: -route.every_n_steps)
-        chosen = {id(route.function): route for route in least_thinned}
+    def __missing__(self, cls: type[Event]) -> tuple[Target, ...]:
+        functions: dict[int, Callable[..., Any]] = {}
+        intervals: dict[int, set[int]] = {}
+        for function, types, every_n_steps in self.routes:
+            if issubclass(cls, types):
+                functions[id(function)] = function
+                intervals.setdefault(id(function), set()).add(every_n_steps)
         found = self[cls] = tuple(
-            chosen[key] for key in dict.fromkeys(id(r.function) for r in matches)
+            Target(functions[key], () if 1 in each else tuple(each))
+            for key, each in intervals.items()
         )
         return found
 

@@ -63,9 +63,9 @@ class Session:
 
     def _call_hooks(self, event: Event) -> None:
         recorder = self.recorder
-        for function, _, every_n_steps in self.hooks.table[type(event)]:
-            if every_n_steps == 1 or event.falls_on(every_n_steps):
-                function(event, self.run)
+        for target in self.hooks.table[type(event)]:
+            if target.takes(event):
+                target.function(event, self.run)
                 # After each hook, so that the next one finds the values in `run.metrics`.
                 if (recorder.logged or recorder.media) and not (
                     recorder.in_batch or event.frequent
