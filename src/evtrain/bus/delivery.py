@@ -1,6 +1,7 @@
 """One run's threads: starting them, draining them, and what became of the events."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -39,7 +40,6 @@ class Delivery:
         self.host = host
         self.actors: list[Actor] = []
         self._timeout_s = drain_timeout_s
-        self._drain: Drain | None = None
         self._interrupted = False
         self._last_seq = math.inf
         self._dispatcher = threading.Thread(target=self._dispatch, name="evtrain-bus", daemon=True)
@@ -120,6 +120,11 @@ class Delivery:
             if caller is not None:
                 caller.flushing = False
 
+    @functools.cached_property
+    def _drain(self) -> Drain:
+        """The shutdown's one drain, whose clocks start when it is first needed."""
+        return Drain(self._timeout_s, self._abandon)
+
     def settle(self) -> None:
         """Let what subscribers still have to say precede `AfterRun`.
 
@@ -128,7 +133,7 @@ class Delivery:
         """
         bus = self.bus
         bus.inbox.close()
-        drain = self._drain = Drain(self._timeout_s, self._abandon)
+        drain = self._drain
         types = {cls for route in bus.listeners.routes for cls in route.types}
         relays = any(cls.__module__ != Event.__module__ for cls in types)
         self._interrupted = True
@@ -148,8 +153,7 @@ class Delivery:
             self._last_seq = self.bus.emit(AfterRun, fields).seq
             self.bus.ended = True
         self.bus.dispatched().result()
-        drain = self._drain or Drain(self._timeout_s, self._abandon)
-        drain.wait(self._markers(), _GRACE_S if self._interrupted else math.inf)
+        self._drain.wait(self._markers(), _GRACE_S if self._interrupted else math.inf)
 
     def close(self) -> dict[str, SubscriberStats]:
         """End the threads. What an interrupted drain left is counted as dropped."""

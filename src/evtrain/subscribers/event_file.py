@@ -64,7 +64,7 @@ class EventFile:
             template = self._templates[names] = event, slots
         event, slots = template
         event.step, event.wall_time = step, wall_time
-        for slot, value in zip(slots, scalars.values(), strict=False):
+        for slot, value in zip(slots, scalars.values(), strict=True):
             slot.simple_value = value
         self._append(event)
 
