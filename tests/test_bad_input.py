@@ -139,7 +139,6 @@ def with_rate(rate):
             [ones(1)],
             "would never step",
         ),
-        ({}, [loader(num_workers=1, persistent_workers=True)] * 2, "Make a second DataLoader"),
         ({"step": {"a": linear_step}}, [ones(1)], "no optimizer named 'a'"),
         ({"step": {"default": linear_step}}, [ones(1), ones(1)], "Pass `val_step="),
     ],

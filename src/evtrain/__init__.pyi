@@ -6,6 +6,7 @@ from .bus.routes import on as on
 from .bus.subscriber import Subscriber as Subscriber
 from .bus.subscriber import SubscriberStats as SubscriberStats
 from .checkpoint.options import Checkpoint as Checkpoint
+from .checkpoint.reading import load_weights as load_weights
 from .commands import Command as Command
 from .commands import Outcome as Outcome
 from .commands import Pause as Pause
@@ -14,6 +15,9 @@ from .commands import Save as Save
 from .commands import ScaleLearningRate as ScaleLearningRate
 from .commands import Stop as Stop
 from .commands import Validate as Validate
+from .data.combined import CombinedDataset as CombinedDataset
+from .data.combined import CombinedLoader as CombinedLoader
+from .data.combined import CycleIterator as CycleIterator
 from .device.backends import Device as Device
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigurationError as ConfigurationError
@@ -44,6 +48,7 @@ from .events import BeforeValEpoch as BeforeValEpoch
 from .events import BeforeValIter as BeforeValIter
 from .events import CheckpointSaved as CheckpointSaved
 from .events import CommandApplied as CommandApplied
+from .events import DataReplayed as DataReplayed
 from .events import Event as Event
 from .events import MediaLogged as MediaLogged
 from .events import MetricsLogged as MetricsLogged
@@ -51,6 +56,8 @@ from .events import NonFiniteLoss as NonFiniteLoss
 from .events import Stalled as Stalled
 from .events import SubscriberFailed as SubscriberFailed
 from .events import parse_event as parse_event
+from .hooks.early_stopping import EarlyStopping as EarlyStopping
+from .hooks.ema import EMA as EMA
 from .loop.hooks import Hook as Hook
 from .loop.optimization import Schedule as Schedule
 from .loop.run import Run as Run
@@ -60,6 +67,7 @@ from .loop.settings import Settings as Settings
 from .metrics.media import Histogram as Histogram
 from .metrics.media import Image as Image
 from .metrics.media import Text as Text
+from .metrics.running import TensorRunningAccum as TensorRunningAccum
 from .subscribers.hub import MessageHub as MessageHub
 from .subscribers.progress import ProgressBar as ProgressBar
 from .subscribers.tensorboard import TensorBoardLogger as TensorBoardLogger

@@ -1,20 +1,54 @@
 """What a trainer has by default, and the folder that they write to."""
 
-from collections.abc import Collection
+import contextlib
+import logging
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import filelock
 
 from evtrain.bus.subscriber import Subscription
+from evtrain.checkpoint import places, reading
+from evtrain.checkpoint.format import Saved
 from evtrain.checkpoint.options import Checkpoint
-from evtrain.device.rng import forked_rng
-from evtrain.errors import ConfigurationError
+from evtrain.checkpoint.restoring import Resumption
+from evtrain.device import rng
+from evtrain.errors import CheckpointError, ConfigurationError
+from evtrain.loop.run import Run
 from evtrain.loop.session import Session
 from evtrain.loop.settings import Settings
 from evtrain.subscribers.hub import MessageHub
 from evtrain.subscribers.progress import ProgressBar
 from evtrain.subscribers.tensorboard import TensorBoardLogger, claim_version
 
+_logger = logging.getLogger("evtrain")
+
+T = TypeVar("T")
+
 _KINDS = (ProgressBar, TensorBoardLogger, Checkpoint)
+
+
+class FolderClaims(contextlib.ExitStack):
+    """The folders that one verb has to itself. The system frees those of a killed process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: set[Path] = set()
+
+    def claim(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if folder.resolve() in self._held:
+            return
+        try:
+            self.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+        except filelock.Timeout:
+            raise ConfigurationError(
+                f"{folder} is in use by another process or trainer. Wait for that run to end, or "
+                "choose another log_dir."
+            ) from None
+        self._held.add(folder.resolve())
 
 
 class BuiltIns:
@@ -93,22 +127,75 @@ class BuiltIns:
             self._check_one_folder(settings.log_dir)
             self._folder, self._claimed, self._default_logger = folder, None, None
 
-    def attach(self, session: Session) -> tuple[list[Subscription], Path | None]:
+    def _checkpoint_directory(self) -> Path | None:
+        """`None` where it would be in a `version_N` that is yet to be claimed."""
+        if self.checkpoint and self.checkpoint.directory:
+            return self.checkpoint.directory
+        logger = self._given.get(TensorBoardLogger)
+        is_settled = logger.has_version if logger else self._claimed or self._folder[0]
+        return self.log_dir / "checkpoints" if is_settled else None
+
+    def read(self, which: Any, run: Run, load: Callable[[Saved], T]) -> T:
+        """`load` this trainer's "last" or "best" checkpoint, or the one at a path."""
+        if not isinstance(which, str) or which not in ("last", "best"):
+            return reading.read(places.locate(which), load)
+        checkpoint, directory = self.checkpoint, self._checkpoint_directory()
+        if checkpoint and checkpoint.serves(run) and (path := getattr(checkpoint, f"{which}_path")):
+            return reading.read(path, load)
+        if directory is None or not places.listing(directory):
+            where = f"in {directory}" if directory else "yet"
+            raise CheckpointError(
+                f"This trainer has no checkpoint {where}, so none is the {which}. Pass a path, or "
+                "make the trainer with the earlier run's log_dir."
+            )
+        return reading.read(directory, load, best=which == "best")
+
+    def resumption(
+        self, session: Session, claims: FolderClaims, resume: Any, without: set[str]
+    ) -> Resumption | None:
+        """Read and verify what `resume` means. Nothing is changed yet."""
+        if resume is None:
+            return None
+        if session.settings.fast_dev_run:
+            _logger.warning("fast_dev_run does not resume.")
+            return None
+        load, directory = partial(Resumption, session, without), self._checkpoint_directory()
+        found = places.listing(directory) if directory else []
+        if directory and found and self.checkpoint:  # before reading: a live run removes old ones
+            self._claim_folders(claims, directory)
+            found = places.listing(directory)
+        if resume != "auto":
+            return self.read(resume, session.run, load)
+        if directory is None:
+            _logger.warning('resume="auto" starts afresh each time unless log_dir is fixed.')
+        return reading.newest_whole(found, load) if found else None
+
+    def _claim_folders(self, claims: FolderClaims, directory: Path | None) -> None:
+        try:
+            claims.claim(self.log_dir)
+            if directory and places.is_local(directory) and directory.parent != self.log_dir:
+                claims.claim(directory)
+        except OSError as error:
+            raise ConfigurationError(f"Cannot make the run's folder: {error}") from error
+
+    def attach(
+        self, session: Session, claims: FolderClaims, resumption: Resumption | None
+    ) -> tuple[list[Subscription], Path | None]:
         """The subscriptions for one run, and the folder that it writes to, if any."""
         logger = log_dir = None
         checkpoint = self.checkpoint if session.verb == "fit" else None
         logs = self._logs or TensorBoardLogger in self._given
         if (logs or checkpoint) and not session.settings.fast_dev_run:
-            try:
-                log_dir, logger = self.log_dir, self.logger
-                log_dir.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise ConfigurationError(f"Cannot make the run's folder: {error}") from error
-            if checkpoint:
-                checkpoint.attach(session, log_dir / "checkpoints")
+            self._claim_folders(claims, checkpoint.directory if checkpoint else None)
+            log_dir, logger = self.log_dir, self.logger
+        if checkpoint and log_dir:
+            directory = checkpoint.directory or log_dir / "checkpoints"
+            checkpoint.attach(session, directory, resumption, logger)
+        elif resumption:
+            resumption.apply()
         if logger and logger.logs_graph and session.verb == "fit" and not session.run.iter:
             model = session.run.model
-            with forked_rng(session.run.device):
+            with rng.forked(session.run.generators()):
                 example = session.device.move(getattr(model, "example_input_array", None))
                 logger.log_graph(model, example)
         return [Subscription.of(each) for each in (self.hub, self.bar, logger) if each], log_dir

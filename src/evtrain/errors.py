@@ -1,7 +1,7 @@
 """Everything evtrain raises on its own account."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class EvtrainError(Exception):
@@ -27,6 +27,10 @@ class CheckpointError(EvtrainError):
     """A checkpoint could not be written or read."""
 
 
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are not what was written."""
+
+
 class SubscriberError(EvtrainError):
     """A subscriber marked `critical` failed or was abandoned."""
 
@@ -37,6 +41,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(name), names, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}Known names: {', '.join(names) or 'none'}."
+
+
+def some(items: Sequence[str], shown: int = 5) -> str:
+    more = f" and {len(items) - shown} more" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + more
 
 
 def describe(error: BaseException) -> str:

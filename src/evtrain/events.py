@@ -109,14 +109,18 @@ class AfterRun(_Rare):
     error: str | None = None
 
 
-class BeforeTrain(_Rare):
-    """Training begins. A limit is `None` where there is none or it cannot be known."""
+class BeforeTrain(_Rare, _Measured):
+    """Training begins. A limit is `None` where there is none or it cannot be known.
+
+    After a resume, `metrics` holds the latest values as the checkpoint had them.
+    """
 
     max_epochs: int | None = None
     max_steps: int | None = None
     max_iters: int | None = None
     total_steps: int | None = None
     dataset_meta: dict[Any, Any] | None = None
+    resumed_from: str | None = None
 
 
 class AfterTrain(_Rare):
@@ -234,6 +238,13 @@ class CheckpointSaved(_Rare):
 
     path: str = ""
     best: bool = False
+
+
+class DataReplayed(_Rare):
+    """To find its place, a source has been read again for `done` of `total` batches."""
+
+    done: int = 0
+    total: int = 0
 
 
 class CommandApplied(_Rare):

@@ -2,16 +2,17 @@
 
 import contextlib
 import logging
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, NamedTuple, TypeVar, Unpack
 
 from torch import nn
 
-from evtrain.built_ins import BuiltIns
+from evtrain.built_ins import BuiltIns, FolderClaims
 from evtrain.bus.aio import EventLoopHost, run_beside_loop
 from evtrain.bus.core import Bus
 from evtrain.bus.inbox import Ticket
@@ -25,6 +26,8 @@ from evtrain.bus.subscriber import (
     Subscription,
 )
 from evtrain.checkpoint.options import Checkpoint
+from evtrain.checkpoint.reading import weights_to_use
+from evtrain.checkpoint.restoring import Part, check_model, load_model, parts_left_out
 from evtrain.commands import Command, Stop
 from evtrain.device.backends import select_device
 from evtrain.errors import ConfigurationError, EvtrainError
@@ -38,6 +41,7 @@ from evtrain.loop.session import Session
 from evtrain.loop.settings import Settings, SettingsArguments
 from evtrain.loop.training import Training
 from evtrain.loop.update import Steps, Update
+from evtrain.loop.weights import live_state
 from evtrain.subscribers.hub import MessageHub
 from evtrain.subscribers.progress import ProgressBar
 from evtrain.subscribers.tensorboard import TensorBoardLogger
@@ -49,6 +53,15 @@ T = TypeVar("T")
 
 # A verb's own part: given the session, it checks its arguments and returns the work to do.
 _Plan = Callable[[Session], Callable[[], T]]
+Location = str | os.PathLike[str]
+
+
+class _Resume(NamedTuple):
+    source: Location | None
+    without: set[str]
+
+
+_AFRESH = _Resume(None, set())
 
 
 @dataclass(frozen=True)
@@ -202,10 +215,19 @@ class Trainer:
 
     # The verbs
 
-    def fit(self, train: Any, val: Any = None, **settings: Unpack[SettingsArguments]) -> Result:
+    def fit(
+        self,
+        train: Any,
+        val: Any = None,
+        *,
+        resume: Location | None = None,
+        resume_without: Part | Collection[Part] = (),
+        **settings: Unpack[SettingsArguments],
+    ) -> Result:
         """Train up to the limits, which are totals. `settings` hold for this call.
 
-        In outline, with a pair of events around each line:
+        `resume` is a checkpoint, `"last"`, `"best"`, or `"auto"`: the newest whole one in a fixed
+        `log_dir`, or else a fresh start. In outline, with a pair of events around each line:
 
             for epoch in range(max_epochs):
                 for window in batches of train, accumulate_grad_batches at a time:
@@ -213,15 +235,40 @@ class Trainer:
                     validate, save and serve commands, where due
                 validate
         """
-        self._call("fit", partial(self._plan_fit, train, val), settings)
+        plan = partial(self._plan_fit, train, val)
+        self._call("fit", plan, settings, _Resume(resume, parts_left_out(resume_without)))
         return self._last_result()
 
     async def afit(
-        self, train: Any, val: Any = None, **settings: Unpack[SettingsArguments]
+        self,
+        train: Any,
+        val: Any = None,
+        *,
+        resume: Location | None = None,
+        resume_without: Part | Collection[Part] = (),
+        **settings: Unpack[SettingsArguments],
     ) -> Result:
         """`fit` on a thread of its own. Cancelling stops, saves, drains and re-raises."""
-        await self._acall("fit", partial(self._plan_fit, train, val), settings)
+        plan = partial(self._plan_fit, train, val)
+        await self._acall("fit", plan, settings, _Resume(resume, parts_left_out(resume_without)))
         return self._last_result()
+
+    def load(self, checkpoint: Location) -> Path:
+        """Give the model the weights of `"best"`, `"last"` or a path, and return that path.
+
+        They are the weights that were validated: with `ev.EMA`, the average. Nothing else changes.
+        """
+        self._take_turn("load")
+        try:
+            saved, weights = self._built_ins.read(checkpoint, self._run, weights_to_use)
+            check_model(self.model, saved, weights)
+            load_model(self.model, saved, weights)
+            live = live_state(self.model)
+            for name, average in self._hooks.evaluation_weights().items():
+                average.copy_(live[name].detach())
+        finally:
+            self._busy.release()
+        return saved.path
 
     def validate(self, data: Any, **settings: Unpack[SettingsArguments]) -> dict[str, float]:
         """The `val/` metrics of a loader, or of a mapping or list of loaders."""
@@ -272,22 +319,31 @@ class Trainer:
         assert self.result is not None
         return self.result
 
-    def _call(self, verb: Verb, plan: _Plan[T], overrides: Mapping[str, Any]) -> T:
-        return self._claim(verb, plan, overrides)(EventLoopHost(borrowed=False))
+    def _call(
+        self, verb: Verb, plan: _Plan[T], overrides: Mapping[str, Any], resume: _Resume = _AFRESH
+    ) -> T:
+        session = self._claim(verb, overrides)
+        with session.signals.held(blocks_caller=True):
+            return self._execute(session, plan, resume, EventLoopHost(borrowed=False))
 
-    async def _acall(self, verb: Verb, plan: _Plan[T], overrides: Mapping[str, Any]) -> T:
-        work = self._claim(verb, plan, overrides)
-        return await run_beside_loop(work, stop=lambda: self.send(Stop(reason="cancelled")))
+    async def _acall(
+        self, verb: Verb, plan: _Plan[T], overrides: Mapping[str, Any], resume: _Resume = _AFRESH
+    ) -> T:
+        session = self._claim(verb, overrides)
+        work = partial(self._execute, session, plan, resume)
+        with session.signals.held(blocks_caller=False):
+            return await run_beside_loop(work, stop=lambda: self.send(Stop(reason="cancelled")))
 
-    def _claim(
-        self, verb: Verb, plan: _Plan[T], overrides: Mapping[str, Any]
-    ) -> Callable[[EventLoopHost], T]:
-        """What has to happen on the caller's thread. Returns the rest."""
+    def _take_turn(self, verb: str) -> None:
         if not self._busy.acquire(blocking=False):
             raise EvtrainError(
                 f"Cannot {verb}: this trainer is running already. To validate in the middle of "
                 "a fit, send `ev.Validate()`."
             )
+
+    def _claim(self, verb: Verb, overrides: Mapping[str, Any]) -> Session:
+        """What has to happen on the caller's thread."""
+        self._take_turn(verb)
         self.result = None
         self._bus.open()
         with self._setting_up():
@@ -295,10 +351,9 @@ class Trainer:
             device = select_device(settings.device, self.model)  # notes the caller's stream
             self._built_ins.configure(settings, overrides.keys())
             run = Run(self.model) if settings.fast_dev_run else self._run
-            session = Session(verb, run, settings, device, self._bus, self._hooks)
-        return partial(self._execute, session, plan)
+            return Session(verb, run, settings, device, self._bus, self._hooks)
 
-    def _execute(self, session: Session, plan: _Plan[T], host: EventLoopHost) -> T:
+    def _execute(self, session: Session, plan: _Plan[T], resume: _Resume, host: EventLoopHost) -> T:
         run, values = session.run, list[T]()
         with contextlib.ExitStack() as scope:
             with self._setting_up():
@@ -306,8 +361,12 @@ class Trainer:
                 session.prepare()
                 if session.settings.fast_dev_run:
                     scope.enter_context(self._recipe.preserved())
-                work = plan(session)
-                subscriptions, log_dir = self._built_ins.attach(session)
+                claims = scope.enter_context(FolderClaims())
+                resumption = self._built_ins.resumption(session, claims, *resume)
+                session.resumption = resumption
+                with resumption.previewed() if resumption else contextlib.nullcontext():
+                    work = plan(session)
+                subscriptions, log_dir = self._built_ins.attach(session, claims, resumption)
             try:
                 session.execute(
                     lambda: values.append(work()),
@@ -330,6 +389,7 @@ class Trainer:
                     session.statistics,
                 )
             finally:
+                claims.close()
                 self._busy.release()
         if session.error is not None:
             raise session.error

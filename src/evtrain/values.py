@@ -157,3 +157,12 @@ def flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from flatten(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
+
+
+def local_only(folder: Any) -> Any:
+    if "://" in str(folder):
+        raise ConfigurationError(
+            "Logs need a local folder. To send checkpoints to a URL, pass "
+            "`checkpoint=ev.Checkpoint(directory=url)`"
+        )
+    return folder

@@ -8,7 +8,7 @@ import math
 import threading
 import traceback
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import anyio
@@ -101,6 +101,13 @@ class Delivery:
     def _markers(self) -> dict[Actor, Future[None]]:
         return {actor: actor.mailbox.mark() for actor in self.actors}
 
+    def wait_for(self, owner: object) -> None:
+        """Give one subscriber a moment to handle what has been published. For any thread."""
+        boxes = [actor.mailbox for actor in self.actors]
+        if boxes := [box for box in boxes if box.subscription.owner is owner]:
+            wait([self.bus.dispatched()], _GRACE_S)
+            wait([box.mark() for box in boxes], _GRACE_S)
+
     async def flush(self) -> None:
         caller = current_actor.get()
         if caller is not None:
@@ -125,7 +132,7 @@ class Delivery:
         """The shutdown's one drain, whose clocks start when it is first needed."""
         return Drain(self._timeout_s, self._abandon)
 
-    def settle(self) -> None:
+    def settle(self, hurried: bool) -> None:
         """Let what subscribers still have to say precede `AfterRun`.
 
         Critical ones are waited for, and so is everyone if user events have a listener, since
@@ -137,6 +144,8 @@ class Delivery:
         types = {cls for route in bus.listeners.routes for cls in route.types}
         relays = any(cls.__module__ != Event.__module__ for cls in types)
         self._interrupted = True
+        if hurried:
+            return
         for _ in range(_MAX_RELAYS):
             seq = bus.seq
             bus.dispatched().result()

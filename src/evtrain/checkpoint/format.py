@@ -1,18 +1,31 @@
-"""A checkpoint on disk. docs/checkpoints.md describes the format."""
+"""The files of one checkpoint. docs/checkpoint-format.md describes them."""
 
+import contextlib
 import hashlib
+import json
 import os
 import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from evtrain.checkpoint import codec
+from evtrain.checkpoint.places import MANIFEST, is_local
+from evtrain.errors import CheckpointError, DamagedCheckpointError, describe
 from evtrain.values import Float
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MODEL, TRAINED, STATE = "model.pt", "trained.pt", "state.pt"
+MAX_MANIFEST_BYTES = 16 << 20
+_BLOCK_BYTES = 8 << 20
+
+Writer = Callable[[IO[bytes]], object]
 
 
 class FileEntry(BaseModel):
@@ -20,71 +33,170 @@ class FileEntry(BaseModel):
     sha256: str
 
 
+class Score(BaseModel):
+    monitor: str
+    mode: Literal["min", "max"]
+    value: float
+
+    @property
+    def rank(self) -> float:
+        return self.value if self.mode == "min" else -self.value
+
+
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format: Literal["evtrain"] = "evtrain"
+    format_version: Literal[1] = 1
+    run_id: str = ""
     epoch: int
     iter: int
     step: int
     metrics: dict[str, Float]
+    score: Score | None = None
+    permanent: bool = False
+    left_out: list[str] = []
     files: dict[str, FileEntry] = {}
+    sha256: str = ""
 
 
-def folder_for(directory: Path, step: int) -> Path:
-    return directory / f"step-{step:08d}"
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the values and not the text, so that other line ends do not count as damage."""
+    text = json.dumps({**fields, "sha256": ""}, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
-def existing(directory: Path) -> list[Path]:
-    return sorted(directory.glob("step-*"))
+class _Hashing:
+    """Hashes what is written through it, and gives up when the save is abandoned."""
+
+    def __init__(self, file: IO[bytes], abandoned: threading.Event) -> None:
+        self.size, self.hash = 0, hashlib.sha256()
+        self.flush = file.flush
+        self._file, self._abandoned = file, abandoned
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        for start in range(0, len(view), _BLOCK_BYTES):
+            if self._abandoned.is_set():
+                raise InterruptedError("the save was abandoned")
+            self.hash.update(block := view[start : start + _BLOCK_BYTES])
+            self._file.write(block)
+        self.size += len(view)
+        return len(view)
 
 
-def write(destination: Path, manifest: Manifest, contents: dict[str, Any], replace: bool) -> None:
-    """Write a folder of `contents`. At every moment, each `step-*` folder is whole."""
-    directory = destination.parent
-    directory.mkdir(parents=True, exist_ok=True)
-    staging = directory / f".{destination.name}.{os.getpid()}.partial"
-    staging.mkdir()
-    try:
-        files = {name: _save(content, staging / name) for name, content in contents.items()}
-        with (staging / MANIFEST).open("w", encoding="utf-8") as file:
-            file.write(manifest.model_copy(update={"files": files}).model_dump_json(indent=2))
-            file.flush()
-            os.fsync(file.fileno())
-        _sync_folder(staging)
-        if replace:  # a rename cannot replace a folder, so the new one stands beside it first
-            successor = staging.rename(destination.with_suffix(".new"))
-            _sync_folder(directory)
-            remove(destination)
-            successor.rename(destination)
-        else:
-            staging.rename(destination)
-        _sync_folder(directory)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def remove(folder: Path) -> None:
-    if folder.exists():  # the user may have moved it away
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.{os.getpid()}.old")))
-
-
-def _save(content: Any, path: Path) -> FileEntry:
-    with path.open("w+b") as file:
+def saver_of(content: Any) -> Writer:
+    def save(file: IO[bytes]) -> None:
         try:
             torch.save(content, file)
         except RuntimeError as error:
             # On a failed write torch raises again as it closes the archive, hiding the cause.
             raise (error.__context__ or error) from None
-        file.flush()
-        os.fsync(file.fileno())
-        size = file.tell()
-        file.seek(0)
-        return FileEntry(bytes=size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+    return save
 
 
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder
-        descriptor = os.open(folder, os.O_RDONLY)
+def write(
+    folder: Path, manifest: Manifest, writers: Mapping[str, Writer], abandoned: threading.Event
+) -> Manifest:
+    """Fill `folder`, the manifest last. Returns the manifest with its checksums."""
+
+    def write_file(name: str, writer: Writer) -> FileEntry:
+        with (folder / name).open("wb") as file:
+            hashing: Any = _Hashing(file, abandoned)
+            writer(hashing)
+            if is_local(folder):
+                file.flush()
+                os.fsync(file.fileno())
+        return FileEntry(bytes=hashing.size, sha256=hashing.hash.hexdigest())
+
+    files = {name: write_file(name, writer) for name, writer in writers.items()}
+    manifest = manifest.model_copy(update={"files": files})
+    fields = manifest.model_dump(mode="json")
+    manifest.sha256 = fields["sha256"] = _checksum(fields)
+    write_file(MANIFEST, lambda file: file.write(json.dumps(fields, indent=2).encode()))
+    return manifest
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint whose manifest has been read and checked."""
+
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def at(cls, path: Path) -> "Saved":
+        with _opened(path, MANIFEST) as file:
+            text = file.read(MAX_MANIFEST_BYTES + 1)
+        if len(text) > MAX_MANIFEST_BYTES:
+            raise _damage(path, f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES >> 20} MB")
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise _damage(path, f"{MANIFEST} is not JSON ({error})") from None
+        if not isinstance(fields, dict) or fields.get("format") != "evtrain":
+            raise DamagedCheckpointError(
+                f"{path} is not an evtrain checkpoint: its {MANIFEST} is another program's, or is "
+                "damaged."
+            )
+        version = fields.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has the newer format version {version}, and this evtrain reads up to "
+                f"{FORMAT_VERSION}. Upgrade evtrain."
+            )
+        with contextlib.suppress(ValidationError):
+            if fields.get("sha256") == _checksum(fields):
+                manifest = Manifest.model_validate(fields)
+                if {MODEL, STATE} <= manifest.files.keys() <= {MODEL, TRAINED, STATE}:
+                    return cls(path, manifest)
+        raise _damage(path, f"{MANIFEST} does not match its checksum")
+
+    @contextlib.contextmanager
+    def _verified(self, name: str) -> Iterator[IO[bytes]]:
+        entry = self.manifest.files[name]
+        with contextlib.ExitStack() as scope:
+            file: Any = scope.enter_context(_opened(self.path, name))
+            if not is_local(self.path):  # or it would be fetched twice
+                remote, file = file, scope.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(remote, file, _BLOCK_BYTES)
+            if (size := file.seek(0, os.SEEK_END)) != entry.bytes:
+                fault = "is truncated" if size < entry.bytes else "has grown"
+                raise _damage(self.path, f"{name} {fault}, to {size:,} of {entry.bytes:,} bytes")
+            file.seek(0)
+            if hashlib.file_digest(file, "sha256").hexdigest() != entry.sha256:
+                raise _damage(self.path, f"{name} does not match its checksum")
+            file.seek(0)
+            yield file
+
+    def load(self, name: str, device: torch.device | None = None) -> Any:
+        """The contents of one file, or nothing for one that this checkpoint does not have."""
+        if name not in self.manifest.files:
+            return {}
+        with self._verified(name) as file:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+            return codec.decode(content, device or torch.device("cpu"))
+
+    def copier_of(self, name: str) -> Writer:
+        def copy(target: IO[bytes]) -> None:
+            with self._verified(name) as file:
+                shutil.copyfileobj(file, target, _BLOCK_BYTES)
+
+        return copy
+
+
+@contextlib.contextmanager
+def _opened(folder: Path, name: str) -> Iterator[IO[bytes]]:
+    """A file that is missing is damage. A network or a permission that fails is not."""
+    try:
+        with (folder / name).open("rb") as file:
+            yield file
+    except (FileNotFoundError, NotADirectoryError):
+        raise _damage(folder, f"{name} is missing") from None
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"Could not read {folder / name}. {describe(error)}") from error
+
+
+def _damage(path: Path, problem: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {path} is damaged: {problem}.")

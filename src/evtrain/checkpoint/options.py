@@ -1,32 +1,45 @@
-"""`ev.Checkpoint`: what to save and when."""
+"""`ev.Checkpoint`: what to save, when and where."""
 
+import os
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
+from torch import nn
+
+from evtrain.bus.routes import check_inline
+from evtrain.checkpoint import places
+from evtrain.checkpoint.contents import Include
+from evtrain.checkpoint.restoring import Resumption
 from evtrain.checkpoint.saving import Saving
 from evtrain.checkpoint.shelf import Shelf
-from evtrain.errors import ConfigurationError
+from evtrain.errors import ConfigurationError, some
+from evtrain.loop.monitor import Mode, Monitor, check_mode
 from evtrain.loop.run import Run
 from evtrain.loop.session import Session
+from evtrain.loop.weights import live_state
 
 
 class Checkpoint:
     """Saves after each epoch, every so many steps or minutes, and at the end.
 
     Without `monitor` the newest `keep` stay. With it, the best `keep` and the newest stay.
-    `keep=None` keeps all.
+    `keep=None` keeps all. `include` picks the weights to save: `"trainable"`, patterns of
+    names, or `f(name)`. `directory` is a folder or an fsspec URL, in place of the run's own.
     """
 
     def __init__(
         self,
         monitor: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Mode = "min",
         keep: int | None = 1,
         every_n_steps: int | None = None,
         every_minutes: float | None = 30,
+        include: str | Sequence[str] | Callable[[str], bool] | None = None,
+        directory: str | os.PathLike[str] | None = None,
     ) -> None:
-        if mode not in ("min", "max"):
-            raise ConfigurationError(f'Checkpoint(mode={mode!r}) must be "min" or "max".')
+        check_mode(mode, "Checkpoint")
         for name, count in (("keep", keep), ("every_n_steps", every_n_steps)):
             if count is not None and (type(count) is not int or count < 1):
                 raise ConfigurationError(
@@ -43,6 +56,10 @@ class Checkpoint:
         self.keep = keep
         self.every_n_steps = every_n_steps
         self.every_minutes = every_minutes
+        self.include = include
+        self.directory = None if directory is None else places.locate(directory)
+        self.ranking = None if monitor is None else Monitor(monitor, mode, "Checkpoint")
+        self.selection = None if include is None else _selection(include)
         self._shelf: Shelf | None = None
         self._owner: Run | None = None
 
@@ -54,19 +71,47 @@ class Checkpoint:
     def best_path(self) -> Path | None:
         return self._shelf.best if self._shelf else None
 
-    @property
-    def judged_by_validation(self) -> bool:
-        return self.monitor is not None and not self.monitor.startswith("train/")
+    def serves(self, run: Run) -> bool:
+        """Whether the paths are of this run. One instance may be given to several trainers."""
+        return self._owner is run
 
-    def attach(self, session: Session, directory: Path) -> None:
-        """Become the saver of one fit."""
-        if self.judged_by_validation and session.control.validate is None:
-            raise ConfigurationError(
-                f"Checkpoint monitors {self.monitor!r}, but this fit does not validate. "
-                'Pass validation data, or monitor "train/loss_epoch".'
-            )
-        shelf = self._shelf
-        if shelf is None or shelf.directory != directory or self._owner is not session.run:
-            shelf = self._shelf = Shelf(directory, self.keep, by_score=self.monitor is not None)
-            self._owner = session.run
-        session.control.saver = Saving(self, session, shelf)
+    def attach(
+        self, session: Session, directory: Path, resumption: Resumption | None, log: object
+    ) -> None:
+        """Become the saver of one fit. The resumption is applied once nothing can refuse it."""
+        run, shelf = session.run, self._shelf
+        if self.ranking:
+            self.ranking.check_stage(session)
+        if self.selection is not None:
+            state = live_state(run.model)
+            if not any(self.selection(name, value) for name, value in state.items()):
+                raise ConfigurationError(
+                    f"Checkpoint(include={self.include!r}) picks none of the model's weights, "
+                    f"which are {some(list(state))}."
+                )
+        if resumption or not shelf or shelf.directory != directory or not self.serves(run):
+            origin = resumption.saved if resumption else None
+            shelf = Shelf(directory, self.keep, self.ranking, origin)
+            places.check_writable(directory)
+            if resumption:
+                resumption.apply()
+            if resumption or not run.iter:
+                shelf.revision = run.revision
+        self._shelf, self._owner = shelf, run
+        session.control.saver = Saving(self, session, shelf, log)
+
+
+def _selection(include: Any) -> Include:
+    if callable(include):
+        check_inline(include, "Checkpoint's include", "name")
+        return lambda name, value: bool(include(name))
+    if include == "trainable":
+        return lambda name, value: isinstance(value, nn.Parameter) and value.requires_grad
+    given = list(include) if isinstance(include, list | tuple | set) else [include]
+    if not all(isinstance(pattern, str) for pattern in given):
+        raise ConfigurationError(
+            f'Checkpoint(include={include!r}) must be "trainable", patterns such as "*lora_*", '
+            "or a function of a weight's name."
+        )
+    patterns = [each for name in given for each in (name, f"{name.removesuffix('.')}.*")]
+    return lambda name, value: any(fnmatchcase(name, pattern) for pattern in patterns)

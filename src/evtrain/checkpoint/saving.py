@@ -1,53 +1,61 @@
 """The hand-over from the training thread, which snapshots, to the writer."""
 
 import math
+import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from evtrain.checkpoint.format import Manifest
+from evtrain.checkpoint import codec, contents
+from evtrain.checkpoint.format import MODEL, TRAINED, Manifest, Score, saver_of
 from evtrain.checkpoint.shelf import Shelf
-from evtrain.checkpoint.snapshot import Snapshotter
+from evtrain.checkpoint.snapshot import Snapshot, Snapshotter
 from evtrain.device.backends import Fence
-from evtrain.errors import CheckpointError, ConfigurationError, describe
+from evtrain.errors import CheckpointError, describe
 from evtrain.events import CheckpointSaved
-from evtrain.loop.optimization import monitored
+from evtrain.loop.monitor import Monitor
 from evtrain.loop.session import Session
+from evtrain.loop.weights import live_state
 
 if TYPE_CHECKING:
     from evtrain.checkpoint.options import Checkpoint
 
+T = TypeVar("T")
+
+_ABANDON_WAIT_S = 1.0
+
 
 class Saving:
-    """One fit's saves. One is in flight at a time, because snapshots share their buffers."""
+    """One fit's saves. One is in flight at a time, because snapshots share their buffers.
 
-    def __init__(self, options: "Checkpoint", session: Session, shelf: Shelf) -> None:
+    `log` is a subscriber that should have written its part before a checkpoint counts.
+    """
+
+    def __init__(self, options: "Checkpoint", session: Session, shelf: Shelf, log: object) -> None:
         self._epoch, self._validations = session.run.epoch, session.run.validations
-        self._options = options
+        self._options, self._shelf, self._log = options, shelf, log
         self._session, self._run = session, session.run
-        self._shelf = shelf
         self._snapshotter = Snapshotter(session.device)
-        self._writer = ThreadPoolExecutor(1, "evtrain-checkpoint")
-        self._in_flight: Future[Path] | None = None
+        self._writer: threading.Thread | None = None
+        self._abandoned = threading.Event()
+        self._prepared = False
         self._plan_next()
+        assert self._run.optimization is not None
+        schedulers = [
+            contents.scheduler_state(s.scheduler) for s in self._run.optimization.schedules
+        ]
+        codec.encode(schedulers, id, ("The schedulers' state",))
         # A finite loss can have a NaN gradient. What begins as infinite (a mask) is no concern.
-        parameters = self._run.model.named_parameters()
-        shelf.once_finite |= {_saved_name(n) for n, p in parameters if is_lazy(p) or _is_finite(p)}
-        self._copy(self._run.state_dict()["schedulers"])  # better to fail now than in an hour
-
-    def _copy(self, live: Any) -> Any:
-        try:
-            return self._snapshotter.take(live)
-        except Exception as error:
-            raise CheckpointError(
-                "The state_dict() of the model, an optimizer or a scheduler holds something that "
-                f"cannot be saved. {describe(error)}"
-            ) from error
+        weights = live_state(self._run.model).items()
+        parameters = ((name, x) for name, x in weights if isinstance(x, torch.nn.Parameter))
+        shelf.once_finite |= {name for name, p in parameters if is_lazy(p) or _is_finite(p)}
 
     def _plan_next(self) -> None:
         steps, minutes = self._options.every_n_steps, self._options.every_minutes
@@ -55,88 +63,131 @@ class Saving:
         self._next_time = math.inf if minutes is None else time.monotonic() + 60 * minutes
 
     def save_if_due(self) -> None:
-        run, options, score = self._run, self._options, None
+        run, monitor, score = self._run, self._options.ranking, None
         epoch_ended, validated = run.epoch != self._epoch, run.validations != self._validations
         if epoch_ended or validated:
             self._epoch, self._validations = run.epoch, run.validations
-            if options.monitor and (validated if options.judged_by_validation else epoch_ended):
-                score = self._judge(options.monitor)
+            if monitor and (validated if monitor.needs_validation else epoch_ended):
+                score = self._judge(monitor)
         on_schedule = run.step >= self._next_step or time.monotonic() >= self._next_time
         if epoch_ended or on_schedule or score is not None:
             self.save(score)
+        elif not self._prepared:
+            self._prepare()
 
-    def _judge(self, monitor: str) -> float | None:
-        """The monitored value, turned so that lower is better, if it is among the best."""
-        try:
-            value = monitored(self._run.metrics, monitor, "Checkpoint")
-        except ConfigurationError:
-            self.save()  # a misspelt name must not cost the training so far
-            raise
-        score = value if self._options.mode == "min" else -value
+    def _judge(self, monitor: Monitor) -> Score | None:
+        """The monitored value, if it is among the best."""
+        value = monitor.read(self._session)
+        if value is None or not math.isfinite(value):
+            return None
+        score = Score(monitor=monitor.name, mode=monitor.mode, value=value)
         self._wait_for_writer()
-        return score if math.isfinite(score) and self._shelf.would_keep(score) else None
+        return score if self._shelf.would_keep(score) else None
 
-    def save(self, score: float | None = None) -> Future[Path]:
-        run = self._run
+    def _rehearse(self) -> list[Tensor]:
+        """What cannot be saved had better fail now than in an hour. Returns the live tensors."""
+        tensors = list[Tensor]()
+        for name, state in contents.gather(self._session, self._options.selection).files.items():
+            codec.encode(state, tensors.append, (name,))
+        return tensors
+
+    def _prepare(self) -> None:
+        """After the first step, when the state of optimizers and loaders exists."""
+        self._prepared = True
+        self._in_background(partial(self._snapshotter.prepare, self._rehearse(), self._abandoned))
+
+    def save(self, score: Score | None = None) -> Future[Path]:
+        session, run = self._session, self._run
         self._wait_for_writer()
-        self._session.settle()  # a failed write or a late NaN loss ends the run here
-        manifest = Manifest(epoch=run.epoch, iter=run.iter, step=run.step, metrics=dict(run.latest))
-        contents = self._copy({"model.pt": _weights(run.model), "state.pt": run.state_dict()})
-        fence = self._session.device.fence()
-        self._in_flight = self._writer.submit(self._write, manifest, contents, fence, score)
+        session.settle()  # a failed write or a late NaN loss ends the run here
+        session.control.read_clock()
+        live = contents.gather(session, self._options.selection)
+        counters: Any = {"epoch": run.epoch, "iter": run.iter, "step": run.step}
+        manifest = Manifest(**counters, metrics=run.latest, score=score, left_out=live.left_out)
+        snapshot = self._snapshotter.take(live.files, live.patient)
+        fence = session.device.fence()
+        saved = self._in_background(partial(self._write, manifest, snapshot, fence, run.revision))
+        session.finish_copying = partial(self._finish_copying, snapshot)
+        snapshot.urgent.finish()
+        self._prepared = True
         self._plan_next()
-        return self._in_flight
+        return saved
+
+    def _finish_copying(self, snapshot: Snapshot) -> None:
+        snapshot.patient.finish()
+        self._session.finish_copying = None
+
+    def _in_background(self, work: Callable[[], T]) -> Future[T]:
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                self._session.bus.inbox.fail(error)
+                outcome.set_exception(error)
+
+        outcome = Future[T]()
+        # A daemon, so that a second Ctrl-C need not wait for a disk that hangs.
+        writer = threading.Thread(target=run, name="evtrain-checkpoint", daemon=True)
+        writer.start()
+        self._writer = writer
+        return outcome
 
     def _write(
-        self, manifest: Manifest, contents: dict[str, Any], fence: Fence, score: float | None
+        self, manifest: Manifest, snapshot: Snapshot, fence: Fence, revision: tuple[int, ...]
     ) -> Path:
-        bus = self._session.bus
+        bus, shelf, files = self._session.bus, self._shelf, snapshot.contents
         try:
+            snapshot.wait()
             fence.synchronize()
-            for name in sorted(self._shelf.once_finite):
-                if not _is_finite(contents["model.pt"].get(name)):
-                    raise CheckpointError(
-                        f"{name} is no longer finite at step {manifest.step}, which is not saved. "
-                        "Lower the learning rate, or look for a NaN gradient."
-                    )
-            path = self._shelf.add(manifest, contents, score)
-        except Exception as cause:
-            error = cause
-            if not isinstance(cause, CheckpointError):
-                where = f"step {manifest.step} in {self._shelf.directory}"
-                error = CheckpointError(f"Could not save {where}. {describe(cause)}")
-                error.__cause__ = cause
-            bus.inbox.fail(error)
-            raise error from error.__cause__
+            for weights in (files[MODEL], files.get(TRAINED, {})):
+                for name in sorted(shelf.once_finite & weights.keys()):
+                    if not _is_finite(weights[name]):
+                        raise CheckpointError(
+                            f"{name} is no longer finite at step {manifest.step}, which is not "
+                            "saved. Lower the learning rate, or look for a NaN gradient."
+                        )
+            if bus.delivery is not None:  # or a kill could leave a gap in the curves
+                bus.delivery.wait_for(self._log)
+            writers = {name: saver_of(content) for name, content in files.items()}
+            path = shelf.add(manifest, writers, self._abandoned)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            where = f"step {manifest.step} in {shelf.directory}"
+            raise CheckpointError(f"Could not save {where}. {describe(error)}") from error
+        shelf.revision = revision
         counters = manifest.model_dump(include={"epoch", "iter", "step"})
-        bus.emit(CheckpointSaved, {"path": str(path), "best": path == self._shelf.best, **counters})
+        bus.emit(CheckpointSaved, {"path": str(path), "best": path == shelf.best, **counters})
         return path
 
     def _wait_for_writer(self) -> None:
-        if self._in_flight is not None:
-            wait([self._in_flight])
+        if self._writer is not None:
+            self._writer.join()
+
+    def save_if_changed(self) -> None:
+        self._prepared = True
+        self.save_if_due()
+        self._wait_for_writer()
+        if self._shelf.revision != self._run.revision:
+            self.save()
 
     def finish(self, save_first: bool) -> None:
+        monitor = self._options.ranking
         try:
             if save_first:
-                self.save_if_due()
-                self._wait_for_writer()
-                if self._shelf.position != (self._run.epoch, self._run.iter):
-                    self.save()
+                self.save_if_changed()
+                if monitor and not monitor.needs_validation and self._session.status == "finished":
+                    monitor.read(self._session)  # no epoch may have ended to find it misspelt
         finally:
-            self._writer.shutdown()
-
-
-def _saved_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # what `torch.compile` puts in
-
-
-def _weights(model: nn.Module) -> dict[str, Any]:
-    state = model.state_dict()  # changed in place, because it carries the modules' versions
-    for name in list(state):
-        if not is_lazy(value := state.pop(name)):
-            state[_saved_name(name)] = value
-    return state
+            try:
+                if not self._session.signals.hurried:
+                    self._wait_for_writer()
+            finally:
+                self._abandoned.set()
+                self._session.finish_copying = None
+                if self._writer is not None:
+                    self._writer.join(_ABANDON_WAIT_S)
+                self._snapshotter = Snapshotter(self._session.device)  # frees the buffers
 
 
 def _is_finite(value: Any) -> bool:

@@ -1,12 +1,17 @@
 """A loader with its limit."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from evtrain.data.combined import Composite, is_loader
+from evtrain.data.cursors import Chance, Cursor
+from evtrain.data.loaders import cursor_for, keeps_workers
+from evtrain.data.sources import check_iterable, length_of
+from evtrain.device import rng
 from evtrain.errors import ConfigurationError
 
 
@@ -20,14 +25,11 @@ class Feed:
         self.source = source
         self.dataset = getattr(source, "dataset", source)
         self.label = f"The {role} data" + (f" {name!r}" if name else "")
-        map_style = isinstance(source, Dataset) and not isinstance(source, IterableDataset)
-        if map_style or not isinstance(source, Iterable) or isinstance(source, str | Mapping):
-            raise ConfigurationError(
-                f"{self.label} must be an iterable of batches, not {type(source).__name__}. "
-                "Pass a DataLoader, or a list of batches."
-            )
-        self.one_shot = isinstance(source, Iterator)
-        self.length = self.full_length = _length(source)
+        check_iterable(source, self.label)
+        self.one_shot = isinstance(source, Iterator) and not isinstance(source, Composite)
+        length = length_of(source)
+        self.length = self.full_length = None if length in (None, math.inf) else int(length)
+        self._cursor: Cursor | None = None
         self.limit = self._count(limit)
         if self.limit is not None and self.length is not None:
             self.length = min(self.length, self.limit)
@@ -49,18 +51,20 @@ class Feed:
         return max(1, int(self.length * limit))
 
     def batches(self) -> Iterator[Any]:
-        return itertools.islice(self.source, self.limit)
+        if self._cursor is None:
+            return itertools.islice(self.source, self.limit)
+        self._cursor.load(self._unread, False, lambda done, total: None)
+        return itertools.islice(self._cursor.begin(), self.limit)
 
-    @property
-    def generators(self) -> list[torch.Generator]:
-        batcher = getattr(self.source, "batch_sampler", None)
-        owners = (
-            self.source,
-            batcher,
-            *(getattr(x, "sampler", None) for x in (self.source, batcher)),
-        )
-        found = (getattr(owner, "generator", None) for owner in owners)
-        return [generator for generator in found if isinstance(generator, torch.Generator)]
+    def forget_between_passes(self, device: torch.device) -> None:
+        """Keep persistent workers from carrying random state over, which no resume could match."""
+        if keeps_workers(self.source):
+            self._cursor = cursor_for(self.source, Chance(rng.global_generators(device)))
+            self._unread = self._cursor.state_dict()
+
+    def close(self) -> None:
+        if self._cursor is not None:
+            self._cursor.close()
 
     def empty_error(self) -> ConfigurationError:
         if self.one_shot:
@@ -72,26 +76,15 @@ class Feed:
         return ConfigurationError(f"{self.label} is empty. {fix}")
 
 
-def _length(source: Any) -> int | None:
-    try:
-        return len(source)
-    except (TypeError, NotImplementedError):  # a DataLoader over a stream has `__len__` too
-        return None
-
-
 def evaluation_feeds(data: Any, role: str, limit: float | None) -> list[Feed]:
     """One feed for a loader, or one for each in a mapping or a list of loaders."""
-    if isinstance(data, list | tuple) and data and all(map(_is_loader, data)):
+    if isinstance(data, list | tuple) and data and all(map(is_loader, data)):
         data = dict(enumerate(data))
     if not isinstance(data, Mapping):
         return [Feed(data, role, limit)]
     if not data:
         raise ConfigurationError(f"The {role} data is an empty mapping. Give it a loader.")
     return [Feed(source, role, limit, str(name)) for name, source in data.items()]
-
-
-def _is_loader(value: Any) -> bool:
-    return isinstance(value, DataLoader | IterableDataset | Iterator)
 
 
 def total_length(feeds: Iterable[Feed], each_at_most: int | None = None) -> int | None:

@@ -1,73 +1,128 @@
-"""Where an epoch stands in its data, and going on from there in a later `fit`."""
+"""Where a run stands in its training data, and going on from there later."""
 
 import itertools
+import logging
 import multiprocessing
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from evtrain.data.cursors import Chance, Cursor, Progress, State
 from evtrain.data.feed import Feed
-from evtrain.device.rng import RandomState, forked_rng
+from evtrain.data.loaders import cursor_for
+from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
+
+logger = logging.getLogger("evtrain")
 
 
 class Position:
-    """One pass over the training data. Make it just before the pass's first batch."""
+    """`done`, wherever it is asked for, is the number of this epoch's batches trained on.
 
-    def __init__(self, feed: Feed, device: torch.device) -> None:
-        self._feed: Feed | None = feed
-        self._length = feed.full_length
-        self._stream = feed.dataset if feed.full_length is None else None
-        self._device = device
-        self._random = RandomState(device, feed.generators)
-        self._had_workers = getattr(feed.source, "_iterator", None) is not None
-        self._batches: Iterator[Any] | None = iter(feed.source)
+    It is less than the number taken after a step or a loader has failed. The state is then an
+    earlier one, the anchor, and a count of batches to skip from there.
+    """
+
+    _feed: Feed
+    _cursor: Cursor
+
+    def __init__(self) -> None:
+        self.chance = Chance({})
+        self._following = False
+        self._taken: int | None = 0  # `None` once the cursor has raised
+        self._anchor: State = {}
+        self._pending: State | None = None  # where the cursor has yet to be brought
+
+    def follow(self, feed: Feed, device: torch.device, done: int) -> bool:
+        """Read `feed` from now on. Says whether it can be the data that the epoch was reading."""
+        self.chance.generators = rng.global_generators(device)
+        same = self._following and feed.source is self._feed.source
+        if self._following and done and not same:
+            self._pending = self.state_dict(done)
+            if feed.full_length is None and feed.dataset is not self._feed.dataset:
+                self._pending = None
+        if not same:
+            self._cursor, self._taken = cursor_for(feed.source, self.chance), 0
+        self._feed, self._following = feed, True
+        if self._pending is not None and self._pending["length"] != feed.full_length:
+            self._pending, same = None, False
+        if done and not same and self._pending is None:
+            logger.warning("The training data is not what it was, so the epoch begins anew.")
+            return False
+        return True
+
+    def begin(self) -> None:
+        """Start an epoch's pass. Nothing may draw between this and the first `take`."""
         self._taken = 0
-
-    def fits(self, feed: Feed) -> bool:
-        """Whether `feed` can be the same data. Other data begins the epoch anew."""
-        if feed.full_length is None:
-            return feed.dataset is self._stream
-        return feed.full_length == self._length
+        self._anchor = {**self._state_now(), "random": rng.read(self.chance.generators)}
+        self._cursor.begin()
 
     def take(self, count: int) -> list[Any]:
         """The next `count` batches, or as many as the data and its limit have left."""
-        feed, batches = self._feed, self._batches
-        assert feed is not None
-        assert batches is not None
+        feed, taken = self._feed, self._taken
+        assert taken is not None
         if feed.limit is not None:
-            count = max(0, min(count, feed.limit - self._taken))
-        self._batches = None  # an iterator that raises is spent, and would look exhausted
-        window: Any = itertools.islice(batches, count)
+            count = max(0, min(count, feed.limit - taken))
+        self._taken = None
+        window: Any = itertools.islice(self._cursor, count)
         if count > 1 and _may_reuse_buffers(feed.source):
             window = (map_leaves(batch, _own_copy) for batch in window)
         window = list(window)
-        self._batches, self._taken = batches, self._taken + len(window)
+        self._taken = taken + len(window)
         return window  # type: ignore[no-any-return]
 
-    def park(self) -> None:
-        """At the end of a fit. The iterator is kept for the next, unless it may own workers."""
-        if multiprocessing.active_children():
-            self._feed = self._batches = None
+    def park(self, done: int) -> None:
+        """At the end of a fit. The pass stays open for the next, unless it may own workers."""
+        has_workers = bool(multiprocessing.active_children())
+        try:
+            if done and (has_workers or self._taken != done):
+                self._pending = self.state_dict(done)
+        finally:
+            if has_workers:
+                self._cursor.close()
 
-    def go_on(self, feed: Feed, done: int) -> None:
-        """Stand after `done` batches of `feed`, loading them again if there is no other way."""
-        live = self._batches is not None and self._feed and self._feed.source is feed.source
-        if feed.one_shot:
-            self._batches = feed.source
-        elif not (live and self._taken == done):
-            if getattr(feed.source, "persistent_workers", False) and not self._had_workers:
-                # Starting workers draws a seed before the shuffle does, so start them again.
-                feed.source._iterator = None
-            with forked_rng(self._device):
-                self._random.restore(feed.generators)
-                batches = iter(feed.source)
-                deque(itertools.islice(batches, done), maxlen=0)
-            self._batches = batches
-        self._feed, self._taken = feed, done
+    def state_dict(self, done: int) -> State:
+        if self._pending is not None:
+            return self._pending
+        if done and self._taken != done and self._cursor.rewinds:
+            return {**self._anchor, "skip": done - self._anchor["done"]}
+        return {**self._state_now(), "done": done}
+
+    def _state_now(self) -> State:
+        return {
+            "length": self._feed.full_length,
+            "kind": self._cursor.kind,
+            "cursor": self._cursor.state_dict(),
+            "generators": rng.read(rng.data_generators(self._feed.source)),
+            "shared": sorted(self.chance.shared),
+            "done": 0,
+            "skip": 0,
+            "random": {},
+        }
+
+    def load_state_dict(self, state: State | None) -> None:
+        """Takes effect at `catch_up`. `None` forgets the place."""
+        self._pending = state
+        # Only an iterator's cursor is kept: it knows how much of it is spent already.
+        self._following = self._following and state is not None and self._feed.one_shot
+
+    def catch_up(self, progress: Progress) -> None:
+        """Bring the cursor to a loaded or parked state. It draws from the global generators."""
+        if (state := self._pending) is None:
+            return
+        cursor, done, skip = self._cursor, state["done"], state["skip"]
+        self.chance.shared.update(self.chance.generators.keys() & state["shared"])
+        if state["kind"] == cursor.kind:
+            cursor.load(state["cursor"], done > 0, progress)
+            rng.restore(rng.data_generators(self._feed.source), state["generators"])
+        else:  # another sort of loader, of the same length: only the count carries over
+            done, skip = 0, done + skip
+        if skip:
+            rng.restore(self.chance.generators, state["random"])
+            (cursor if done else cursor.begin()).skip(skip, progress)
+        self._anchor, self._pending, self._taken = state, None, done + skip
 
 
 def _may_reuse_buffers(source: Any) -> bool:

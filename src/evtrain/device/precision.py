@@ -35,10 +35,21 @@ class LossScaling:
 
     def begin(self, name: str | None) -> Callable[[Tensor], Tensor]:
         """Start a closure. Returns the function that scales its losses."""
+        self._update(self._scaler(name))
+        return self.scalers[name].scale
+
+    def _scaler(self, name: str | None) -> GradScaler:
         if name not in self.scalers:
             self.scalers[name] = GradScaler(self._device_type)
-        self._update(self.scalers[name])
-        return self.scalers[name].scale
+        return self.scalers[name]
+
+    def state_dict(self) -> dict[str | None, Any]:
+        return {name: scaler.state_dict() for name, scaler in self.scalers.items()}
+
+    def load_state_dict(self, state: dict[str | None, Any]) -> None:
+        self.scalers = {}
+        for name, each in state.items():
+            self._scaler(name).load_state_dict(each)
 
     def unscale(self, name: str | None, optimizers: Iterable[Optimizer]) -> None:
         for optimizer in optimizers:

@@ -1,47 +1,138 @@
 """The random generators that training can depend on."""
 
 import contextlib
+import hashlib
+import pickle
 import random
-from collections.abc import Iterable, Iterator
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+
+_GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, Tensor, np.ndarray, str, int, float)
+_MAX_OBJECTS_SEARCHED = 500
+_MAX_LIST_SEARCHED = 32  # a longer one holds samples, not transforms
+
+
+class Generator(NamedTuple):
+    """One face for Python's, NumPy's and torch's."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+Generators = Mapping[str, Generator]
+
+
+def _wrap(generator: Any) -> Generator:
+    if isinstance(generator, torch.Generator):
+        return Generator(generator.get_state, generator.set_state, generator.manual_seed)
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        restore = partial(setattr, bits, "state")
+        return Generator(lambda: bits.state, restore, lambda n: restore(type(bits)(n).state))
+    if hasattr(generator, "getstate"):
+        return Generator(generator.getstate, generator.setstate, generator.seed)
+    return Generator(partial(generator.get_state, False), generator.set_state, generator.seed)
+
+
+def global_generators(device: torch.device) -> dict[str, Generator]:
+    found = {"python": _wrap(random), "numpy": _wrap(np.random)}
+    found["torch"] = _wrap(torch.default_generator)
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        found[device.type] = Generator(
+            partial(module.get_rng_state, device),
+            partial(module.set_rng_state, device=device),
+            module.manual_seed,
+        )
+    return found
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, _GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+
+
+def model_generators(model: nn.Module) -> dict[str, Generator]:
+    """Those that are attributes of its modules, in order."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return {f"model.{n}": _wrap(each) for n, each in enumerate(filter(_is_generator, values))}
+
+
+def data_generators(source: Any, path: str = "data") -> dict[str, Generator]:
+    """Those that a loader or its sampler, dataset or transforms own, by attribute path.
+
+    An `epoch` attribute counts as one, because that is what many shuffles are seeded with.
+    """
+    found: dict[str, Generator] = {}
+    queue, seen = deque([(path, source)]), set[int]()
+    while queue and len(seen) < _MAX_OBJECTS_SEARCHED:
+        path, owner = queue.popleft()
+        if id(owner) in seen:
+            continue
+        seen.add(id(owner))
+        for name, value in _members(owner):
+            if _is_generator(value):
+                found[f"{path}.{name}"] = _wrap(value)
+            elif name in ("epoch", "_epoch") and type(value) is int and not isinstance(owner, dict):
+                access = partial(getattr, owner, name), partial(vars(owner).__setitem__, name)
+                found[f"{path}.{name}"] = Generator(*access, lambda _: None)
+            elif not (value is None or isinstance(value, _NOT_SEARCHED) or name == "_iterator"):
+                queue.append((f"{path}.{name}", value))
+    return found
+
+
+def _members(owner: Any) -> list[tuple[Any, Any]]:
+    if isinstance(owner, list | tuple | dict):
+        pairs = owner.items() if isinstance(owner, dict) else enumerate(owner)
+        return list(pairs) if len(owner) <= _MAX_LIST_SEARCHED else []
+    return list(vars(owner).items()) if type(owner).__dictoffset__ else []
+
+
+def read(generators: Generators) -> dict[str, Any]:
+    return {name: generator.get() for name, generator in generators.items()}
+
+
+def restore(generators: Generators, states: Mapping[str, Any]) -> None:
+    for name, generator in generators.items():
+        if name in states:
+            generator.set(states[name])
+
+
+@contextlib.contextmanager
+def forked(generators: Generators) -> Iterator[dict[str, Any]]:
+    """Whatever is drawn inside leaves no trace. Gives the states that it will go back to."""
+    states = read(generators)
+    try:
+        yield states
+    finally:
+        restore(generators, states)
+
+
+def fingerprint(generator: Generator) -> bytes:
+    state = generator.get()
+    return state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state)
+
+
+def derive_seed(*parts: object) -> int:
+    """Hashed, because neighbouring seeds of some generators give related streams."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def reseed(generators: Generators, seed: int) -> None:
+    """Give each its own stream. From one seed, torch's and NumPy's would be the same."""
+    for name, generator in generators.items():
+        generator.seed(derive_seed(seed, name) % 2**32)
 
 
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-class RandomState:
-    """The state of Python's, NumPy's and torch's generators, and of any that loaders own."""
-
-    def __init__(self, device: torch.device, generators: Iterable[torch.Generator] = ()) -> None:
-        self._device = device
-        self._python = random.getstate()
-        self._numpy = np.random.get_state()
-        self._torch = torch.get_rng_state()
-        self._own = [generator.get_state() for generator in generators]
-        if device.type != "cpu":
-            self._accelerator = torch.get_device_module(device).get_rng_state(device)
-
-    def restore(self, generators: Iterable[torch.Generator] = ()) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
-        for generator, state in zip(generators, self._own, strict=False):
-            generator.set_state(state)
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
-
-
-@contextlib.contextmanager
-def forked_rng(device: torch.device, generators: Iterable[torch.Generator] = ()) -> Iterator[None]:
-    """Whatever is drawn inside leaves no trace."""
-    generators = list(generators)
-    state = RandomState(device, generators)
-    try:
-        yield
-    finally:
-        state.restore(generators)

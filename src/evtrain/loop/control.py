@@ -1,5 +1,6 @@
 """The step boundary: where commands, time limits, back-pressure and saves take effect."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from evtrain.events import CommandApplied
 if TYPE_CHECKING:
     from evtrain.loop.session import Session
 
+logger = logging.getLogger("evtrain")
+
 _PAUSED_POLL_S = 0.1  # for `max_time`; a command wakes the loop at once
 _CONGESTED_POLL_S = 0.002
 
@@ -27,7 +30,19 @@ class Saver(Protocol):
 
     def save(self) -> Future[Path]: ...
 
+    def save_if_changed(self) -> None: ...
+
     def finish(self, save_first: bool) -> None: ...
+
+
+class Resumption(Protocol):
+    """A checkpoint that has been loaded into the run."""
+
+    @property
+    def origin(self) -> str: ...
+
+    def reinstate(self) -> None:
+        """Call it where the saved run stood: the hooks of the opening events have run again."""
 
 
 class Control:
@@ -39,11 +54,31 @@ class Control:
         self._bus = session.bus
         self._queue = session.bus.inbox.queue
         self._paused = self._pause_lifted = False
-        self._started = time.monotonic()
+        self._verdict: Exception | None = None
+        self._started: float | None = None  # when the run would have begun, had it never stopped
         self._deadline = math.inf
-        if session.verb == "fit" and session.settings.max_time is not None:
-            left_s = session.settings.max_time.total_seconds() - session.run.elapsed_s
-            self._deadline = self._started + left_s
+
+    def start_clock(self) -> None:
+        """`max_time` is a total, like the other limits."""
+        self._started = time.monotonic() - self._session.run.elapsed_s
+        if (limit := self._session.settings.max_time) is not None:
+            self._deadline = self._started + limit.total_seconds()
+            self.stopping |= time.monotonic() >= self._deadline
+
+    def read_clock(self) -> None:
+        if self._started is not None:
+            self._session.run.elapsed_s = time.monotonic() - self._started
+
+    def fail_once_saved(self, error: Exception) -> None:
+        self.stopping, self._verdict = True, self._verdict or error
+
+    def excuses(self, error: Exception) -> bool:
+        """Whether a signal explains why reading data has failed. If so, the run stops as usual."""
+        if self._session.signals.received is None:
+            return False
+        logger.warning("After the signal, the data could not be read. %s", describe(error))
+        self.stopping = True
+        return True
 
     def serve(self) -> None:
         """Apply waiting commands, and stay here while paused or held up by a full mailbox."""
@@ -88,8 +123,10 @@ class Control:
         """Returns why the command is rejected, the write that it waits for, or nothing."""
         run = self._session.run
         match ticket.command:
-            case Stop():
+            case Stop(reason=reason):
                 self.stopping = True
+                if reason == "SIGINT":
+                    logger.warning("Stopping at step %d. Ctrl-C again leaves at once.", run.step)
             case Pause():
                 self._paused = True
             case Resume():
@@ -106,6 +143,7 @@ class Control:
                     run.optimization.scale_rates(factor, name)
                 except ConfigurationError as error:
                     return str(error)
+                run.rate_changes += 1
             case unknown:
                 return f"{type(unknown).__name__} is not a command that the loop knows"
         return None
@@ -124,10 +162,11 @@ class Control:
 
     def finish(self) -> None:
         """Save the final state, unless the run failed part-way, and wait for the writer."""
-        if self._session.verb == "fit":
-            self._session.run.elapsed_s += time.monotonic() - self._started
+        self.read_clock()
         if self.saver is not None:
             self.saver.finish(save_first=self._session.error is None)
+        if self._verdict is not None:
+            raise self._verdict
 
 
 def _resolve_save(ticket: Ticket, step: int, saved: Future[Path]) -> None:

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from evtrain import events
 from evtrain.data.batches import batch_size
 from evtrain.data.feed import evaluation_feeds, total_length
 from evtrain.device.precision import autocast
-from evtrain.device.rng import forked_rng
+from evtrain.device.rng import data_generators
 from evtrain.errors import ConfigurationError
 from evtrain.loop.session import Session
+from evtrain.loop.weights import replaced
 from evtrain.metrics.recorder import Recorder, Tally
 
 Step = Callable[[Any, Any], Any]
@@ -50,13 +51,15 @@ _EVENTS = {
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards each module is in the mode that it was in."""
+def evaluating(session: Session) -> Iterator[None]:
+    """Eval mode without gradients, on averaged weights if any. Afterwards all is as it was."""
+    model = session.run.model
+    averaged = replaced(model, session.hooks.evaluation_weights(), session.run.trained_weights)
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         # Not inference mode: a tensor that the model caches here could not be trained with.
-        with torch.no_grad():
+        with torch.no_grad(), averaged:
             yield
     finally:
         for module, training in modes:  # parents first, and through their own `train`
@@ -92,9 +95,9 @@ class Evaluation:
         latest = dict(run.latest) if sanity else run.latest
         recorder = Recorder(self._stage, session.readout, latest, Tally(), publishes=not sanity)
         session.recorder, run.stage, run.sanity = recorder, self._stage, sanity
-        generators = [generator for feed in self.feeds for generator in feed.generators]
+        generators = data_generators([feed.source for feed in self.feeds])
         try:
-            with forked_rng(run.device, generators), evaluating(run.model):
+            with run.detour(generators), evaluating(session):
                 session.emit(self._events.before, **flags)
                 whole = self._epoch(sanity_batches, flags)
                 session.emit(self._events.after, **flags)

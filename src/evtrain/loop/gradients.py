@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from evtrain.loop.weights import running_stats
 from evtrain.metrics.readout import Scalar
 
 
@@ -97,8 +98,7 @@ class RunningStats:
     """The buffers of norm layers, which a skipped step's forward pass has already spoilt."""
 
     def __init__(self, model: nn.Module) -> None:
-        norms = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
-        self._live = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
+        self._live = running_stats(model)
         self._saved: list[tuple[Tensor, Tensor]] = []
 
     def remember(self) -> None:

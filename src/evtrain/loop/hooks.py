@@ -1,6 +1,9 @@
 """Handlers that run inline on the training thread and may change the run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
 
 from evtrain import events
 from evtrain.bus.routes import Route, RouteTable, check_inline, is_same, marked_routes, name_of
@@ -14,7 +17,14 @@ _INLINE = [
 
 
 class Hook:
-    """Mark its methods with `@ev.on(EventType)`. They are called with `(event, run)`."""
+    """Mark its methods with `@ev.on(EventType)`. They are called with `(event, run)`.
+
+    Give it `state_dict()` and `load_state_dict(state)`, and checkpoints hold its state.
+    """
+
+    def evaluation_weights(self) -> Mapping[str, Tensor]:
+        """Values, by state dict name, that evaluation and `model.pt` use for the model's own."""
+        return {}
 
 
 class Hooks:
@@ -30,7 +40,28 @@ class Hooks:
                 f"A hook must be an instance of an ev.Hook class, got {hook!r}. Add a function "
                 "with `@trainer.hook(EventType)`, and an ev.Subscriber with `subscribers=`."
             )
+        if hasattr(hook, "state_dict") != hasattr(hook, "load_state_dict"):
+            raise ConfigurationError(
+                f"{type(hook).__name__} needs both state_dict and load_state_dict, or neither."
+            )
         self.add_routes(hook, marked_routes(hook))
+
+    def _instances(self) -> Iterable[Hook]:
+        return {id(owner): owner for owner, _ in self._owned if isinstance(owner, Hook)}.values()
+
+    def stateful(self) -> dict[str, Any]:
+        """By class name. A second of one class is `Name#2`."""
+        found: dict[str, Any] = {}
+        for hook in self._instances():
+            if hasattr(hook, "state_dict"):
+                name = type(hook).__name__
+                earlier = sum(type(other).__name__ == name for other in found.values())
+                found[f"{name}#{earlier + 1}" if earlier else name] = hook
+        return found
+
+    def evaluation_weights(self) -> Mapping[str, Tensor]:
+        """Those of the first hook that has any."""
+        return next(filter(None, (hook.evaluation_weights() for hook in self._instances())), {})
 
     def add_routes(self, owner: object, routes: Iterable[Route]) -> None:
         added = [(owner, route) for route in routes]

@@ -114,7 +114,8 @@ class Optimization:
             if not hasattr(optimizer, "param_groups"):
                 raise ConfigurationError(f"optimizer must give an optimizer, got {optimizer!r}.")
         self.schedules: list[Schedule] = []
-        self._scales = dict.fromkeys(self.optimizers.values(), 1.0)
+        self.scales = dict.fromkeys(self.optimizers.values(), 1.0)  # from `ScaleLearningRate`
+        self.first_groups = {name: len(each.param_groups) for name, each in self.optimizers.items()}
 
     def build_schedules(self, run: "Run") -> None:
         for name, schedule in self._recipe.schedules:
@@ -129,7 +130,7 @@ class Optimization:
                     f"The scheduler factory must return a scheduler, got {schedule.scheduler!r}."
                 )
             owner = getattr(schedule.scheduler, "optimizer", None)
-            if owner is not None and owner not in self._scales:
+            if owner is not None and owner not in self.scales:
                 raise ConfigurationError(
                     f"{type(schedule.scheduler).__name__} schedules an optimizer that the trainer "
                     "does not have. Pass that optimizer, or a factory `f(optimizer, run)`."
@@ -173,7 +174,7 @@ class Optimization:
 
     def scale_rates(self, factor: float, name: str | None) -> None:
         for optimizer in self.select(name):
-            self._scales[optimizer] *= factor
+            self.scales[optimizer] *= factor
             _multiply_rates(optimizer, factor)
 
     def step_schedules(
@@ -185,20 +186,12 @@ class Optimization:
                 continue
             arguments = [] if monitor is None else [monitored(run.metrics, monitor, "ev.Schedule")]
             # Many schedulers set the rate afresh, so they work below `ScaleLearningRate`.
-            scaled = [(optimizer, by) for optimizer, by in self._scales.items() if by != 1]
+            scaled = [(optimizer, by) for optimizer, by in self.scales.items() if by != 1]
             for optimizer, by in scaled:
                 _multiply_rates(optimizer, 1 / by)
             schedule.scheduler.step(*arguments)
             for optimizer, by in scaled:
                 _multiply_rates(optimizer, by)
-
-    def state_dict(self) -> dict[str, Any]:
-        schedulers = (schedule.scheduler for schedule in self.schedules)
-        return {
-            "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
-            "schedulers": [getattr(each, "state_dict", dict)() for each in schedulers],
-            "rate_scales": {name: self._scales[each] for name, each in self.optimizers.items()},
-        }
 
 
 def _multiply_rates(optimizer: Optimizer, factor: float) -> None:

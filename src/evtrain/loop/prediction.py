@@ -20,7 +20,7 @@ def plan_prediction(data: Any, step: Step | None, session: Session) -> Callable[
     feeds = evaluation_feeds(data, "prediction", session.settings.fast_dev_run or None)
 
     def predict() -> Any:
-        with evaluating(session.run.model):
+        with evaluating(session):
             outputs = [_outputs(session, step, feed) for feed in feeds]
         if isinstance(data, Mapping):
             return dict(zip(data, outputs, strict=True))

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from evtrain.data.position import Position
+from evtrain.device import rng
 from evtrain.device.precision import LossScaling
 from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.loop.optimization import Optimization
+from evtrain.loop.weights import Switches
 from evtrain.metrics.media import Media
 from evtrain.metrics.recorder import Tally
 from evtrain.values import Metrics, flatten
@@ -22,6 +24,19 @@ from evtrain.values import Metrics, flatten
 if TYPE_CHECKING:
     from evtrain.loop.session import Session
     from evtrain.loop.update import Updater
+
+COUNTERS = (
+    "epoch",
+    "iter",
+    "step",
+    "batches_in_epoch",
+    "skipped_steps",
+    "validations",
+    "validation_due",
+    "validated_at",
+    "looked_at",
+    "elapsed_s",
+)
 
 
 class Run:
@@ -47,17 +62,23 @@ class Run:
         # The rest belongs to the loop.
         self.batches_in_epoch = 0
         self.seeded = False
-        self.position: Position | None = None
+        self.position = Position()
+        self.overfit_start: dict[str, Any] | None = None  # the random state that chose the batches
         self.validations = 0
         self.validation_due = False
-        self.validated_at: tuple[int, int] | None = None  # epoch, iter
+        self.validated_at: tuple[int, int] | None = None  # epoch, iter; of a scheduled one
+        self.looked_at: int | None = None  # iter; of any validation
+        self.rate_changes = 0
         self.elapsed_s = 0.0
         self.tally = Tally()
         self.latest: dict[str, float] = {}
+        self.switches = Switches(model)
+        self.trained_weights: dict[str, Tensor] = {}  # while an average stands in the model
         self.optimization: Optimization | None = None
         self.scaling: LossScaling | None = None
         self.session: Session | None = None
         self.updater: Updater | None = None
+        self._before_detour: dict[str, Any] | None = None
 
     @property
     def optimizers(self) -> Mapping[str, Optimizer]:
@@ -87,19 +108,41 @@ class Run:
             raise EvtrainError("run.apply() works only inside an `update` function.")
         self.updater.apply(name)
 
+    @property
+    def revision(self) -> tuple[int, ...]:
+        """Changes whenever there is something new to save."""
+        return self.epoch, self.iter, self.validations, self.rate_changes
+
+    def generators(self) -> rng.Generators:
+        return {**rng.global_generators(self.device), **rng.model_generators(self.model)}
+
+    @contextlib.contextmanager
+    def detour(self, others: rng.Generators) -> Iterator[None]:
+        """Work whose draws leave no trace. A save inside it holds the state from before it."""
+        outer = self._before_detour
+        if self.session is not None and self.session.control.saver is not None:
+            self._before_detour = self._passing_state()
+        try:
+            with rng.forked({**self.generators(), **others}):
+                yield
+        finally:
+            self._before_detour = outer
+
+    def _passing_state(self) -> dict[str, Any]:
+        if self._before_detour is not None:
+            return self._before_detour
+        with rng.forked(self.generators()) as random:  # a loader's `state_dict` may draw
+            data = self.position.state_dict(self.batches_in_epoch)
+        return {"random": random, "data": data, "switches": self.switches.state_dict()}
+
     def state_dict(self) -> dict[str, Any]:
-        """Everything but the model that a checkpoint holds. The tensors are the live ones."""
-        scalers = self.scaling.scalers if self.scaling else {}
+        """The loop's own state. Checkpoints add that of the model, optimizers and hooks."""
         return {
-            "counters": {
-                "epoch": self.epoch,
-                "iter": self.iter,
-                "step": self.step,
-                "batches_in_epoch": self.batches_in_epoch,
-                "skipped_steps": self.skipped_steps,
-            },
-            **(self.optimization.state_dict() if self.optimization else {}),
-            "scalers": {name: scaler.state_dict() for name, scaler in scalers.items()},
+            "counters": {name: getattr(self, name) for name in COUNTERS},
+            "tally": self.tally.state_dict(),
+            "scalers": self.scaling.state_dict() if self.scaling else {},
+            "overfit_start": self.overfit_start,
+            **self._passing_state(),
         }
 
 

@@ -12,10 +12,11 @@ from evtrain.device.backends import Device
 from evtrain.device.rng import seed_everything
 from evtrain.errors import describe
 from evtrain.events import AfterRun, Event, MediaLogged, MetricsLogged, Status, Verb
-from evtrain.loop.control import Control
+from evtrain.loop.control import Control, Resumption
 from evtrain.loop.hooks import Hooks
 from evtrain.loop.run import Run, made_current
 from evtrain.loop.settings import Settings
+from evtrain.loop.signals import Signals
 from evtrain.metrics.readout import Readout
 from evtrain.metrics.recorder import Recorder, Tally
 from evtrain.values import Metrics
@@ -36,7 +37,10 @@ class Session:
         self.readout = Readout(device, bus)
         tally = run.tally if verb == "fit" else Tally()
         self.recorder = Recorder(_STAGES[verb], self.readout, run.latest, tally, publishes=True)
+        self.signals = Signals(bus.inbox.send, holds=verb == "fit")
+        self.resumption: Resumption | None = None
         self.control = Control(self)
+        self.finish_copying: Callable[[], None] | None = None  # call before optimizer state changes
         self.error: BaseException | None = None
         self.statistics: dict[str, SubscriberStats] = {}
 
@@ -44,6 +48,8 @@ class Session:
     def status(self) -> Status:
         if self.error is not None and not isinstance(self.error, KeyboardInterrupt):
             return "failed"
+        if self.signals.preempted and self.control.stopping:
+            return "preempted"
         return "stopped" if self.error or self.control.stopping else "finished"
 
     def prepare(self) -> None:
@@ -65,6 +71,8 @@ class Session:
         recorder = self.recorder
         for target in self.hooks.table[type(event)]:
             if target.takes(event):
+                if self.finish_copying is not None:
+                    self.finish_copying()
                 target.function(event, self.run)
                 # After each hook, so that the next one finds the values in `run.metrics`.
                 if (recorder.logged or recorder.media) and not (
@@ -113,8 +121,9 @@ class Session:
                     self._attempt(body)
                 self.recorder.in_batch = False
                 self._attempt(self.control.finish)
+                self.signals.saved = True
                 self._attempt(self._wait_for_device)
-                self._attempt(delivery.settle)
+                self._attempt(lambda: delivery.settle(self.signals.hurried))
                 self._attempt(self.settle)
                 # Hooks go first here: one that raises changes the status that is published.
                 self._attempt(lambda: self._call_hooks(bus.build(AfterRun, self._outcome())))

@@ -21,6 +21,7 @@ from pydantic import (
 
 from evtrain.device.backends import Device
 from evtrain.errors import ConfigurationError, suggest
+from evtrain.values import local_only
 
 _PRECISION_ALIASES = {
     "32": "fp32",
@@ -32,7 +33,11 @@ _PRECISION_ALIASES = {
 
 _Count = Annotated[int, Field(strict=True, ge=0)]
 _Batches = _Count | Annotated[float, Field(ge=0, le=1)]
-_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_Folder = Annotated[
+    Path,
+    BeforeValidator(local_only),
+    AfterValidator(lambda path: path.expanduser().absolute()),
+]
 _Precision = Annotated[
     Literal["fp32", "bf16", "fp16"],
     BeforeValidator(lambda value: _PRECISION_ALIASES.get(str(value), value)),

@@ -1,18 +1,22 @@
 """The training loop: epochs, windows of batches, and when to validate."""
 
+import contextlib
 import logging
+import time
 from typing import Any
 
 import torch
 
 from evtrain.data.feed import Feed, total_length
-from evtrain.data.position import Position
+from evtrain.data.sources import set_epoch
+from evtrain.device import rng
 from evtrain.errors import ConfigurationError, NonFiniteLossError
 from evtrain.events import (
     AfterTrain,
     AfterTrainEpoch,
     BeforeTrain,
     BeforeTrainEpoch,
+    DataReplayed,
     NonFiniteLoss,
 )
 from evtrain.loop.evaluation import Evaluation, Step
@@ -24,6 +28,12 @@ from evtrain.metrics.means import Means
 from evtrain.values import plain_mapping
 
 logger = logging.getLogger("evtrain")
+
+_REPLAY_REPORT_S = 0.1
+
+
+class _ReplayStopped(BaseException):
+    """Not an `Exception`, which could pass for the data's own."""
 
 
 class Training:
@@ -47,7 +57,7 @@ class Training:
         metainfo = getattr(feed.dataset, "metainfo", None)
         self._meta = None if metainfo is None else plain_mapping(metainfo, "The dataset's metainfo")
         if settings.overfit_batches:  # kept, so that shuffling cannot swap them for others
-            feed = Feed(list(feed.batches()), "training", None)
+            feed = Feed(self._first_batches(feed), "training", None)
             val = val if val is None else feed.source
         if feed.one_shot and feed.limit is None and (settings.max_epochs or 0) > run.epoch + 1:
             raise ConfigurationError(
@@ -59,8 +69,7 @@ class Training:
         if self._evaluation is not None:
             self._control.validate = lambda: self._validate(scheduled=False)
 
-        if run.position is not None and not run.position.fits(feed):
-            run.batches_in_epoch, run.tally.means = 0, Means()
+        self._next_report = 0.0
         self._forecast = Forecast(run, settings, feed.length)
         run.total_steps = self._forecast.total_steps()
         self._optimization = run.optimization or self._build(recipe)
@@ -70,6 +79,17 @@ class Training:
                 'A schedule with interval="validation" would never step. Pass validation data.'
             )
         self._updater = Updater(session, self._optimization, steps, update)
+
+    def _first_batches(self, feed: Feed) -> list[Any]:
+        """Later fits and resumed ones choose the same."""
+        run = self._run
+        generators = {**run.generators(), **rng.data_generators(feed.source)}
+        if run.overfit_start is None:
+            run.overfit_start = rng.read(generators)
+            return list(feed.batches())
+        with rng.forked(generators):
+            rng.restore(generators, run.overfit_start)
+            return list(feed.batches())
 
     def _plan_validation(self, val: Any, val_step: Step | None) -> Evaluation | None:
         if val is None or self._settings.limit_val_batches == 0:
@@ -81,13 +101,7 @@ class Training:
                     f"{feed.label} is an iterator, which can be read only once, and fit validates "
                     "more often. Pass a DataLoader or a list."
                 )
-            if feed.source is self._feed.source and getattr(
-                feed.source, "persistent_workers", False
-            ):
-                raise ConfigurationError(
-                    f"{feed.label} is the training loader, whose persistent workers serve one "
-                    "pass at a time. Make a second DataLoader."
-                )
+            feed.forget_between_passes(self._run.device)
         return evaluation
 
     def _build(self, recipe: Recipe) -> Optimization:
@@ -102,14 +116,8 @@ class Training:
 
     def fit(self) -> None:
         session, run, settings = self._session, self._run, self._settings
-        if not any(module.training for module in run.model.modules()):
-            run.model.train()  # as pretrained models arrive; a part that was frozen stays so
-        elif not run.model.training:
-            logger.warning(
-                "The model is in eval mode but for a part. `model.train()` wakes it all."
-            )
-        if run.iter and not self._goes_on():
-            logger.warning("There is nothing to train: limits are totals, and they are reached.")
+        resumption = session.resumption
+        self._get_ready()
         session.emit(
             BeforeTrain,
             max_epochs=settings.max_epochs,
@@ -117,20 +125,61 @@ class Training:
             max_iters=self._forecast.max_iters(),
             total_steps=run.total_steps,
             dataset_meta=self._meta,
+            **{"resumed_from": resumption.origin, "metrics": run.latest} if resumption else {},
         )
         try:
             with torch.enable_grad():
-                self._control.serve()
+                if not (run.batches_in_epoch and self._has_work()):
+                    self._take_up()
                 self._sanity_check()
-                while self._goes_on() and self._epoch():
+                while self._has_work() and self._epoch():
                     self._boundary()
         except NonFiniteLossError as error:
             session.emit(NonFiniteLoss, loss=error.loss, step=error.step)
             raise
         finally:
-            if run.position is not None:
-                run.position.park()
+            run.position.park(run.batches_in_epoch)
+            for feed in self._evaluation.feeds if self._evaluation else ():
+                feed.close()
         session.emit(AfterTrain)
+
+    def _get_ready(self) -> None:
+        run = self._run
+        if not any(module.training for module in run.model.modules()):
+            run.model.train()  # as pretrained models arrive; a part that was frozen stays so
+        elif not run.model.training:
+            logger.warning(
+                "The model is in eval mode but for a part. `model.train()` wakes it all."
+            )
+        run.switches.start()
+        if not run.position.follow(self._feed, run.device, run.batches_in_epoch):
+            run.batches_in_epoch, run.tally.means = 0, Means()
+        run.total_steps = self._forecast.total_steps()
+        self._control.start_clock()
+        if run.iter and not self._has_work():
+            logger.warning("There is nothing to train: limits are totals, and they are reached.")
+
+    def _take_up(self) -> None:
+        """Stand where the run was left. Inside an epoch, that is after `BeforeTrainEpoch`."""
+        if (resumption := self._session.resumption) is not None:
+            self._session.resumption = None
+            resumption.reinstate()
+        self._control.serve()
+        if self._goes_on() or self._epoch_may_be_over():
+            try:
+                with contextlib.suppress(_ReplayStopped), self._run.detour({}):
+                    self._run.position.catch_up(self._report_replay)
+            except Exception as error:
+                if not self._control.excuses(error):
+                    raise
+
+    def _report_replay(self, done: int, total: int) -> None:
+        if done == total or time.monotonic() >= self._next_report:
+            self._next_report = time.monotonic() + _REPLAY_REPORT_S
+            self._session.emit(DataReplayed, done=done, total=total)
+        self._control.serve()
+        if self._control.stopping:
+            raise _ReplayStopped
 
     def _sanity_check(self) -> None:
         run, batches = self._run, self._settings.num_sanity_val_steps
@@ -139,11 +188,29 @@ class Training:
         if self._evaluation and batches and not run.iter and not is_lazy and self._goes_on():
             self._evaluation.run(batches, scheduled=False)
 
-    def _goes_on(self) -> bool:
+    def _has_work(self) -> bool:
+        """A run that was saved at its last step may still have to validate or end its epoch."""
+        run = self._run
+        owes_validation = self._evaluation is not None and (
+            run.validation_due or (run.looked_at != run.iter and self._validates_at_limit())
+        )
+        owes_validation = owes_validation and run.batches_in_epoch > 0 and self._may_work()
+        return self._goes_on() or self._epoch_may_be_over() or owes_validation
+
+    def _may_work(self) -> bool:
         max_epochs = self._settings.max_epochs
         epochs_left = max_epochs is None or self._run.epoch < max_epochs
-        steps_left = not self._at_max_steps() and self._feed.limit != 0
-        return epochs_left and steps_left and not self._control.stopping
+        return epochs_left and self._feed.limit != 0 and not self._control.stopping
+
+    def _goes_on(self) -> bool:
+        return self._may_work() and not self._at_max_steps()
+
+    def _epoch_may_be_over(self) -> bool:
+        return self._may_work() and self._run.batches_in_epoch == self._feed.length
+
+    def _validates_at_limit(self) -> bool:
+        """Or a run inside one epoch would never validate."""
+        return self._at_max_steps() and self._settings.val_every_n_steps is None
 
     def _at_max_steps(self) -> bool:
         return self._settings.max_steps is not None and self._run.step >= self._settings.max_steps
@@ -156,15 +223,19 @@ class Training:
     def _epoch(self) -> bool:
         """Train to the end of the epoch or until cut short. Says whether another can follow."""
         session, run, feed = self._session, self._run, self._feed
+        set_epoch(feed.source, run.epoch)
         session.emit(
             BeforeTrainEpoch,
             total_batches=self._forecast.batches_in_epoch(),
             batch_idx=run.batches_in_epoch,
             val_batches=self._validation_batches_ahead(),
         )
+        if run.batches_in_epoch:
+            self._take_up()
         if run.validation_due:
             self._validate()
-        complete = self._train_on(self._position())
+            self._boundary()
+        complete = self._train()
         ran_dry = complete and feed.one_shot and run.batches_in_epoch != feed.limit
         if complete and not run.batches_in_epoch:
             if not (feed.one_shot and run.iter):
@@ -172,8 +243,11 @@ class Training:
             complete = False
         if complete and validates_after(run.epoch, self._settings):
             complete = self._validate_once(scheduled=True)
-        elif self._at_max_steps() and self._settings.val_every_n_steps is None:
-            self._validate_once(scheduled=False)  # or a run inside one epoch would never validate
+        elif self._validates_at_limit():
+            self._validate_once(scheduled=False)
+        if not complete and self._control.saver is not None:
+            # Now, because an unbroken run would not call the hooks that follow at this point.
+            self._control.saver.save_if_changed()
 
         metrics = session.recorder.epoch_means("_epoch")
         session.settle()
@@ -189,38 +263,44 @@ class Training:
             self._optimization.step_schedules("epoch", run, self._is_stale)
             session.readout.settle()  # what hooks have just logged belongs to this epoch
             run.epoch, run.batches_in_epoch, run.tally.means = run.epoch + 1, 0, Means()
-            run.position = None
         if ran_dry and self._goes_on():
             logger.warning("Training ends at step %d: its data is used up.", run.step)
         return complete and not ran_dry
 
-    def _position(self) -> Position:
-        run = self._run
-        if run.batches_in_epoch and run.position is not None:
-            run.position.go_on(self._feed, run.batches_in_epoch)
-        else:
-            run.position = Position(self._feed, run.device)
-        return run.position
-
-    def _train_on(self, position: Position) -> bool:
-        """Step through the batches from `position`. Says whether they ran out."""
-        run, control, updater = self._run, self._control, self._updater
+    def _train(self) -> bool:
+        """Step through the epoch's batches. Says whether they ran out."""
+        run, control, position = self._run, self._control, self._run.position
         size = self._settings.accumulate_grad_batches
         val_every = self._settings.val_every_n_steps if self._evaluation else None
+        step = self._watched_step if position.chance.matters else self._updater.step
+        if not run.batches_in_epoch and not control.stopping:
+            position.begin()
         while not control.stopping:
             at_limit = self._at_max_steps()
             if at_limit and run.batches_in_epoch != self._feed.length:
                 return False
-            # No look-ahead past the window: a loader may draw from the global generators.
-            window = position.take(size)
+            try:
+                # No look-ahead past the window: a loader may draw from the global generators.
+                window = position.take(size)
+            except Exception as error:
+                if not control.excuses(error):
+                    raise
+                return False
             if not window or at_limit:
                 return not window
-            if updater.step(window) and val_every and run.step % val_every == 0:
+            if step(window) and val_every and run.step % val_every == 0:
                 self._validate()
             self._boundary()
             if len(window) < size and not control.stopping:
                 return True
         return False
+
+    def _watched_step(self, window: list[Any]) -> bool:
+        """Learns which generators steps draw from. To look is slow, so it looks ever less often."""
+        if self._run.step.bit_count() > 1:
+            return self._updater.step(window)
+        with self._run.position.chance.noting_draws():
+            return self._updater.step(window)
 
     def _validate_once(self, scheduled: bool) -> bool:
         """Validate, unless these very weights have just been."""
@@ -234,9 +314,14 @@ class Training:
         if self._evaluation is None:
             return True
         run.validation_due |= scheduled
-        if self._control.stopping or self._evaluation.run(scheduled=scheduled) is None:
+        try:
+            if self._control.stopping or self._evaluation.run(scheduled=scheduled) is None:
+                return False
+        except Exception as error:
+            if not self._control.excuses(error):
+                raise
             return False
-        run.validations += 1
+        run.validations, run.looked_at = run.validations + 1, run.iter
         if scheduled:  # only these move a schedule, so that looking never changes the result
             run.validation_due, run.validated_at = False, (run.epoch, run.iter)
             self._optimization.step_schedules("validation", run)

@@ -87,6 +87,8 @@ class Updater:
             if self._running_stats is not None:
                 self._running_stats.remember()
             if self._update is not None:
+                if session.finish_copying is not None:  # it may step an optimizer itself
+                    session.finish_copying()
                 with contextlib.suppress(_SkipUpdate):
                     self._update(run, self._closure)
             else:
@@ -171,7 +173,10 @@ class Updater:
         optimizers = self._optimization.select(name)
         if self._bad_loss is not None:
             return
-        self._session.emit(BeforeUpdate, optimizer=name)
+        session = self._session
+        session.emit(BeforeUpdate, optimizer=name)
+        if session.finish_copying is not None:
+            session.finish_copying()
         if self._clip_norm is not None:
             clip(optimizers, self._clip_norm)
         for optimizer in optimizers:

@@ -23,13 +23,13 @@ def check_weight(weight: float) -> float:
 class Means:
     """Sums on the host, in double precision. A value of weight 0 is left out, even a NaN."""
 
-    __slots__ = ("_sums",)
+    __slots__ = ("sums",)
 
-    def __init__(self) -> None:
-        self._sums: dict[str, list[float]] = {}
+    def __init__(self, sums: dict[str, list[float]] | None = None) -> None:
+        self.sums = sums or {}  # weighted total, and weight
 
     def add(self, samples: Iterable[Sample]) -> None:
-        sums = self._sums
+        sums = self.sums
         for name, value, weight in samples:
             if not weight:
                 continue
@@ -41,10 +41,10 @@ class Means:
                 sums[name] = [value * weight, weight]
 
     def merge(self, other: "Means") -> None:
-        self.add((name, total / weight, weight) for name, (total, weight) in other._sums.items())
+        self.add((name, total / weight, weight) for name, (total, weight) in other.sums.items())
 
     def compute(self, without: Container[str] = ()) -> dict[str, float]:
-        items = self._sums.items()
+        items = self.sums.items()
         return {name: total / weight for name, (total, weight) in items if name not in without}
 
 

@@ -29,6 +29,12 @@ class Tally:
     non_scalars: set[str] = field(default_factory=set)
     prog_bar: tuple[str, ...] = ()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {**vars(self), "means": self.means.sums}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, means=Means(state["means"]))
+
 
 class Recorder:
     """Gathers a batch's entries, then hands them to the readout to be folded into means.

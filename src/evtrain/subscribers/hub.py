@@ -118,6 +118,10 @@ class MessageHub(Subscriber):
     def before_train(self, event: events.BeforeTrain) -> None:
         facts = {"epoch", "iter", "step", "max_epochs", "max_steps", "max_iters", "total_steps"}
         self._info.update(event.model_dump(include=facts))
+        if event.resumed_from is not None:  # what the hub has may be of steps now rolled back
+            own = ("train/", "val/", "test/", *event.metrics)
+            self._scalars = {n: each for n, each in self._scalars.items() if not n.startswith(own)}
+            self.update_scalars(event.metrics)
         if event.dataset_meta is None:
             self._info.pop("dataset_meta", None)
         else:

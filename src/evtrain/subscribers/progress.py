@@ -23,9 +23,12 @@ class _Meter:
         bar.n = bar.initial = bar.last_print_n = done
         # Events arrive in rounds, so speeds are taken from their times and not from the clock.
         clock = self._clock = [now]
-        bar.start_t = bar.last_print_t = now
         bar._time = lambda: clock[0]  # type: ignore[attr-defined]
-        bar.refresh()
+        self.start(now)
+
+    def start(self, now: float) -> None:
+        self._clock[0] = self.bar.start_t = self.bar.last_print_t = now
+        self.bar.refresh()
 
     def advance(self, now: float) -> None:
         self._clock[0] = now
@@ -70,6 +73,7 @@ class ProgressBar(Subscriber):
         self.test_progress_bar: Tqdm | None = None
         self._main: _Meter | None = None
         self._evaluation: _Meter | None = None
+        self._replay: Tqdm | None = None
         self._terminal: SharedTerminal | None = None
         self._shown: dict[str, float] = {}
         self._in_fit = False
@@ -97,6 +101,17 @@ class ProgressBar(Subscriber):
         bar = self.main_progress_bar = self.init_train_tqdm()
         bar.set_description_str(f"Epoch {event.epoch}", refresh=False)
         self._main = _Meter(bar, total, event.batch_idx, self.refresh_rate, event.time)
+
+    @on(events.DataReplayed)
+    def data_replayed(self, event: events.DataReplayed) -> None:
+        if (bar := self._replay) is None:
+            bar = self._replay = make_bar("Replaying data", nested=False)
+        bar.total = event.total
+        bar.update(event.done - bar.n)
+        if event.done == event.total:
+            self._close_replay()
+            if self._main is not None:
+                self._main.start(event.time)
 
     @on(events.AfterTrainIter)
     def after_train_iter(self, event: events.AfterTrainIter) -> None:
@@ -166,7 +181,13 @@ class ProgressBar(Subscriber):
             shown = (f"{name.removeprefix('train/')}={x:.4g}" for name, x in self._shown.items())
             meter.bar.set_postfix_str(", ".join(shown), refresh=False)
 
+    def _close_replay(self) -> None:
+        if self._replay is not None:
+            self._replay.close()
+            self._replay = None
+
     def _close_main(self, whole: bool) -> None:
+        self._close_replay()
         if self._main is not None:
             self._format()
             self._main.close(whole)

@@ -18,7 +18,7 @@ from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
 from evtrain.errors import ConfigurationError
 from evtrain.subscribers import summaries
 from evtrain.subscribers.event_file import EventFile
-from evtrain.values import Metrics, as_dict, flatten, plain_mapping
+from evtrain.values import Metrics, as_dict, flatten, local_only, plain_mapping
 
 logger = logging.getLogger("evtrain")
 
@@ -67,7 +67,7 @@ class TensorBoardLogger(Subscriber):
         default_hp_metric: bool = False,
         log_graph: bool = False,
     ) -> None:
-        self.save_dir = _expanded(save_dir).absolute()
+        self.save_dir = _expanded(local_only(save_dir)).absolute()
         self.name = name or ""
         self.sub_dir = _expanded(sub_dir or "")
         self.default_hp_metric = default_hp_metric
@@ -80,6 +80,7 @@ class TensorBoardLogger(Subscriber):
         self._last_step = -1
         self._hparams_unwritten = False
         self._every_n_steps = 1
+        self._cut_epoch: events.AfterTrainEpoch | None = None
         self._rates: Mapping[str, float] = Metrics({})
         self._lock = threading.RLock()  # a hook may log while the subscriber's thread does
 
@@ -93,6 +94,10 @@ class TensorBoardLogger(Subscriber):
     @property
     def root_dir(self) -> Path:
         return self.save_dir / _expanded(self.name)
+
+    @property
+    def has_version(self) -> bool:
+        return self._version is not None
 
     @property
     def version(self) -> int | str:
@@ -168,6 +173,8 @@ class TensorBoardLogger(Subscriber):
             if event.verb == "fit" or not (self.log_dir / "hparams.yaml").exists():
                 self._add_hparams(event.hparams)
             if event.verb == "fit":
+                if event.step < self._last_step and self._started:  # a resume has gone back
+                    self._file, self._started, self._last_step = None, False, event.step
                 self._start_at(event.step + 1)
             if self.default_hp_metric and event.verb == "fit" and not event.step:
                 self._scalars(0, event.time, {"hp_metric": -1})
@@ -184,7 +191,9 @@ class TensorBoardLogger(Subscriber):
 
     @on(events.AfterTrainEpoch, events.AfterValEpoch, events.AfterTestEpoch)
     def after_epoch(self, event: Any) -> None:
-        if not getattr(event, "sanity", False):
+        if not getattr(event, "complete", True):
+            self._cut_epoch = event
+        elif not getattr(event, "sanity", False):
             self._scalars(event.step, event.time, event.metrics)
 
     @on(events.MetricsLogged)
@@ -199,7 +208,10 @@ class TensorBoardLogger(Subscriber):
 
     @on(events.AfterRun)
     def after_run(self, event: events.AfterRun) -> None:
-        self._in_run = False
+        cut, self._cut_epoch, self._in_run = self._cut_epoch, None, False
+        # The means of a stopped epoch would stay as a stray point once the run has gone on.
+        if cut is not None and event.status == "finished":
+            self._scalars(cut.step, cut.time, cut.metrics)
         self.finalize()
 
     def caught_up(self) -> None:

@@ -1,0 +1,273 @@
+"""Reading a source so that the place in it can be saved and found again."""
+
+import contextlib
+import copy
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from evtrain.data.combined import Composite, Pass
+from evtrain.device import rng
+from evtrain.device.tensors import map_leaves
+
+logger = logging.getLogger("evtrain")
+
+State = dict[str, Any]
+Progress = Callable[[int, int], None]  # batches read again, and how many there are to read
+
+_END: Any = object()
+
+
+@dataclass
+class Chance:
+    """The global generators, and which of them a source has to share with the step."""
+
+    generators: rng.Generators
+    shared: set[str] = field(default_factory=set)
+    label: str = "data"
+    matters: bool = False  # whether any source could be upset by sharing
+
+    @contextlib.contextmanager
+    def noting_draws(self) -> Iterator[None]:
+        unshared = self.generators.keys() - self.shared
+        before = {name: rng.fingerprint(self.generators[name]) for name in unshared}
+        yield
+        self.shared.update(n for n in before if rng.fingerprint(self.generators[n]) != before[n])
+
+
+class Cursor(Iterator[Any]):
+    """One source, for a whole run. `begin` starts each pass over it."""
+
+    rewinds = True  # whether an earlier state can be loaded into the same live source
+
+    @property
+    @abstractmethod
+    def kind(self) -> Any:
+        """Cursors of one kind can load each other's state."""
+
+    @abstractmethod
+    def begin(self) -> Self: ...
+
+    @abstractmethod
+    def state_dict(self) -> State: ...
+
+    @abstractmethod
+    def load(self, state: State, in_pass: bool, progress: Progress) -> None:
+        """Go to `state`. It may draw from any generator: the caller puts them right afterwards."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the pass and of any workers."""
+
+    def skip(self, count: int, progress: Progress) -> None:
+        for done in range(count):
+            progress(done, count)
+            next(self, None)
+        progress(count, count)
+
+
+class Replayed(Cursor):
+    """Any iterable. Its pass is read again from the random state that the pass began with.
+
+    That would not give the same batches where the step draws from the same generator between
+    them. So after its first batch, the source gets such a generator with seeds of its own.
+    """
+
+    kind = "replayed"
+
+    def __init__(self, source: Any, chance: Chance, draws_as_it_goes: bool = True) -> None:
+        self.passes = 0
+        self.calls = 0  # of `next` in this pass, also those that found the end
+        self.base_seed = 0  # for subclasses that stand in for a `DataLoader`
+        self.rewinds = not isinstance(source, Iterator) or isinstance(source, Composite)
+        self._source, self._chance = source, chance
+        self._in_memory = isinstance(source, Sequence)
+        exposed = draws_as_it_goes and not self._in_memory
+        self._shared = chance.shared if exposed else set()
+        chance.matters |= exposed
+        self._iterator: Iterator[Any] | None = None
+        self._start: State = {}
+        self._first: int | None = None
+        self._private: dict[str, tuple[int, int]] = {}  # from which call on, and its seed
+
+    def _open(self) -> Any:
+        return iter(self._source)
+
+    def _generators(self) -> rng.Generators:
+        if self._in_memory:
+            return {}
+        return {**self._chance.generators, **rng.data_generators(self._source)}
+
+    def begin(self) -> Self:
+        if self.rewinds or self._iterator is None:  # an iterator goes on from epoch to epoch
+            self.passes += 1
+            self._start, self._private = rng.read(self._generators()), {}
+            self._iterator, self.calls = self._open(), 0
+        return self
+
+    def __next__(self) -> Any:
+        assert self._iterator is not None
+        self.calls += 1
+        if self.calls == 1:
+            batch = next(self._iterator)
+            self._first = _digest(batch)
+            return batch
+        if not self._shared:
+            return next(self._iterator)
+        for name in self._shared - self._private.keys():
+            state = rng.fingerprint(self._chance.generators[name])
+            seed = rng.derive_seed(state, self._chance.label, self.passes)
+            self._private[name] = self.calls, seed
+        with rng.forked({name: self._chance.generators[name] for name in self._private}):
+            self._seed_private()
+            return next(self._iterator)
+
+    def _seed_private(self) -> None:
+        for name, (since, seed) in self._private.items():
+            if self.calls >= since and (generator := self._chance.generators.get(name)):
+                rng.reseed({name: generator}, seed + self.calls)
+
+    def state_dict(self) -> State:
+        return {
+            "passes": self.passes,
+            "calls": self.calls,
+            "base_seed": self.base_seed,
+            "start": self._start,
+            "first": self._first,
+            "private": dict(self._private),
+        }
+
+    def load(self, state: State, in_pass: bool, progress: Progress) -> None:
+        for _ in self.replay(state, in_pass):
+            if not self._in_memory:
+                progress(self.calls, state["calls"])
+
+    def replay(self, state: State, in_pass: bool) -> Iterator[Any]:
+        """Go to `state`, yielding what is read on the way."""
+        self.passes, self.base_seed = state["passes"], state["base_seed"]
+        self._start, self._first = state["start"], state["first"]
+        self._private = dict(state["private"])
+        if not (in_pass if self.rewinds else self.passes):
+            return
+        if self.rewinds or self._iterator is None:
+            self._iterator = None  # its workers go before the new ones come
+            rng.restore(self._generators(), self._start)
+            self._iterator, self.calls = self._open(), 0
+        while self.calls < state["calls"]:
+            self.calls += 1
+            self._seed_private()
+            batch = next(self._iterator, _END)
+            if batch is _END:
+                self.calls = state["calls"]
+                return
+            if self.calls == 1 and _digest(batch) != self._first:
+                logger.warning(
+                    "The training data does not begin as it did before, so this epoch may repeat "
+                    "or miss samples. Seed its shuffle, or give it state_dict and load_state_dict."
+                )
+            yield batch
+
+    def close(self) -> None:
+        if self.rewinds:
+            self._iterator = None
+
+
+def _digest(batch: Any) -> int:
+    """Of a few values of each field. Enough to notice another order."""
+    seen: list[Any] = []
+
+    def note(leaf: Any) -> None:
+        if isinstance(leaf, int | str):
+            seen.append(leaf)
+        elif type(leaf) is Tensor and leaf.is_cpu and leaf.layout is torch.strided:
+            seen.append(leaf.flatten()[:16].tolist() if not leaf.is_nested else None)
+
+    map_leaves(batch[:16] if type(batch) is list else batch, note)
+    return rng.derive_seed(seen)
+
+
+class Stateful(Cursor):
+    """A source with a `state_dict` and a `load_state_dict` of its own."""
+
+    kind = "stateful"
+    rewinds = False
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._iterator: Iterator[Any] = iter(())
+        self._begun = self._ended = False
+
+    def begin(self) -> Self:
+        self._iterator, self._begun, self._ended = iter(self._source), True, False
+        return self
+
+    def __next__(self) -> Any:
+        if self._ended or (batch := next(self._iterator, _END)) is _END:
+            self._ended = True
+            raise StopIteration
+        return batch
+
+    def state_dict(self) -> State:
+        # Asked before its first pass, a loader may have no state yet, or start one to have it.
+        own = copy.deepcopy(self._source.state_dict()) if self._begun else None
+        return {"begun": self._begun, "ended": self._ended, "own": own}
+
+    def load(self, state: State, in_pass: bool, progress: Progress) -> None:
+        self._begun, self._ended = state["begun"], state["ended"]
+        if self._begun:
+            self._source.load_state_dict(copy.deepcopy(state["own"]))
+            # torchdata's loader keeps a loaded state for its next `iter`, which has to be this.
+            if (in_pass and not self._ended) or isinstance(self._source, DataLoader):
+                self._iterator = iter(self._source)
+
+    def close(self) -> None:
+        self._iterator = iter(())
+
+
+class Combined(Cursor):
+    """A `CombinedLoader` or a `CycleIterator`, with a cursor for each of its sources."""
+
+    def __init__(self, composite: Composite, parts: list[Cursor]) -> None:
+        self.rewinds = all(part.rewinds for part in parts)
+        self._composite, self._parts = composite, parts
+        self.begin()
+
+    @property
+    def kind(self) -> Any:
+        return [part.kind for part in self._parts]
+
+    def begin(self) -> Self:
+        self._pass = Pass(self._composite, self._parts, lambda part: part.begin())
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._pass)
+
+    def state_dict(self) -> State:
+        reading = self._pass
+        return {
+            "count": reading.count,
+            "finished": reading.finished,
+            "ended": list(reading.ended),
+            "open": [iterator is not None for iterator in reading.iterators],
+            "parts": [part.state_dict() for part in self._parts],
+        }
+
+    def load(self, state: State, in_pass: bool, progress: Progress) -> None:
+        reading = self.begin()._pass
+        reading.count, reading.finished = state["count"], state["finished"]
+        reading.ended = list(state["ended"])
+        for index, part in enumerate(self._parts):
+            is_open = in_pass and state["open"][index]
+            part.load(state["parts"][index], is_open, progress)
+            reading.iterators[index] = part if is_open else None
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()

@@ -1,0 +1,252 @@
+"""Cursors that rebuild a `DataLoader`, and the choice of cursor for a source.
+
+Torch seeds a worker once, so a batch's augmentation depends on every batch that the worker
+loaded before it. Seeding each batch removes that, and lets a resumed run skip by index alone.
+The rebuilt loader draws from the global generators exactly what the original would.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from evtrain.data.combined import Composite
+from evtrain.data.cursors import Chance, Combined, Cursor, Progress, Replayed, State, Stateful
+from evtrain.device import rng
+
+# These have drawn all that they draw from a global generator by their first index.
+_TORCH_SAMPLERS = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+    torch_data.DistributedSampler,
+    list,
+    range,
+)
+_CARRIED_OVER = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+    "in_order",
+)
+
+
+def cursor_for(source: Any, chance: Chance) -> Cursor:
+    if hasattr(source, "state_dict") and hasattr(source, "load_state_dict"):
+        return Stateful(source)
+    if isinstance(source, Composite) and type(source).__iter__ is Composite.__iter__:
+        parts = []
+        for index, part in enumerate(source.sources):  # any of them may draw what another does
+            shared = chance.shared if len(source.sources) == 1 else set(chance.generators)
+            own = Chance(chance.generators, shared, f"{chance.label}.{index}")
+            parts.append(cursor_for(part, own))
+            chance.matters |= own.matters
+        return Combined(source, parts)
+    if not _is_ordinary(source):
+        return Replayed(source, chance)
+    if not isinstance(source.dataset, IterableDataset):
+        return Indexed(source, chance)
+    kind = _PersistentStream if source.persistent_workers else Replayed
+    return kind(source, chance, draws_as_it_goes=not source.num_workers)
+
+
+def _is_ordinary(source: Any) -> bool:
+    return (
+        isinstance(source, DataLoader)
+        and type(source).__iter__ is DataLoader.__iter__
+        and type(source)._get_iterator is DataLoader._get_iterator
+        and not isinstance(source.dataset, torch_data.IterDataPipe | torch_data.MapDataPipe)
+    )
+
+
+def keeps_workers(source: Any) -> bool:
+    if isinstance(source, Composite):
+        return any(map(keeps_workers, source.sources))
+    return _is_ordinary(source) and source.persistent_workers
+
+
+class _LoaderPass(Replayed):
+    def _draw_base_seed(self) -> bool:
+        """As `iter(loader)` does whenever it does not find its workers running."""
+        loader = self._source
+        starts = self.passes == 1 or not loader.persistent_workers
+        if starts:
+            seed = torch.empty((), dtype=torch.int64, device="cpu")
+            self.base_seed = int(seed.random_(generator=loader.generator))
+        return starts
+
+    def rebuilt(self, dataset: "_StandIn", **options: Any) -> DataLoader[Any]:
+        loader = self._source
+        return DataLoader(
+            dataset,
+            worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+            generator=torch.Generator().manual_seed(self.base_seed),
+            **{name: getattr(loader, name) for name in _CARRIED_OVER},
+            **options,
+        )
+
+
+class _Order(_LoaderPass):
+    """A loader's indices, a batch at a time."""
+
+    def _open(self) -> Any:
+        loader = self._source
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        indices = iter(sampler)
+        return iter(sampler) if self._draw_base_seed() and loader.num_workers else indices
+
+
+class Indexed(Cursor):
+    """An ordinary `DataLoader` over a map-style dataset. It skips without loading."""
+
+    kind = "indexed"
+
+    def __init__(self, loader: DataLoader[Any], chance: Chance) -> None:
+        sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        if type(sampler) is torch_data.BatchSampler:
+            sampler = sampler.sampler
+        self._own_sampler = type(sampler) not in _TORCH_SAMPLERS
+        self._loader, self._chance = loader, chance
+        self._order = _Order(loader, chance, draws_as_it_goes=self._own_sampler)
+        self._ahead: deque[Any] = deque()  # indices that the workers had been given, not yet used
+        self._taken = 0
+        self._rebuilt: DataLoader[Any] | None = None
+        self._batches: Iterator[Any] | None = None
+
+    def begin(self) -> Self:
+        self._batches, self._taken = None, 0
+        self._ahead.clear()
+        self._order.begin()
+        return self
+
+    def __next__(self) -> Any:
+        batch = self._start() if self._batches is None else next(self._batches)
+        self._taken += 1
+        return batch
+
+    def _start(self) -> Any:
+        loader = self._loader
+        if not self._ahead:
+            self._ahead.append(next(self._order))
+        if self._rebuilt is None or not loader.persistent_workers:
+            tickets = _Reiterable(self._tickets)
+            options = {"sampler": tickets, "batch_size": None, "collate_fn": _unchanged}
+            self._rebuilt = self._order.rebuilt(_Batches(loader), **options)
+        self._batches = iter(self._rebuilt)
+        if self._own_sampler and not loader.num_workers and not self._taken:
+            with self._chance.noting_draws():  # the dataset's, which come between the sampler's
+                return next(self._batches)
+        return next(self._batches)
+
+    def _tickets(self) -> Iterator[tuple[int | None, Any]]:
+        order, number = self._order, self._taken
+        first_seed = rng.derive_seed(order.base_seed, order.passes)
+        seeded = self._loader.num_workers > 0  # without workers, the global state is the run's
+        ahead, self._ahead = self._ahead, deque()
+        for source in (ahead, order):
+            for indices in source:
+                yield first_seed + number if seeded else None, indices
+                number += 1
+
+    def skip(self, count: int, progress: Progress) -> None:
+        for _ in range(count):
+            _ = self._ahead.popleft() if self._ahead else next(self._order, None)
+        self._taken += count
+
+    def state_dict(self) -> State:
+        return {"order": self._order.state_dict(), "taken": self._taken}
+
+    def load(self, state: State, in_pass: bool, progress: Progress) -> None:
+        self._batches, self._taken = None, state["taken"]
+        entries = enumerate(self._order.replay(state["order"], in_pass))
+        self._ahead = deque(indices for number, indices in entries if number >= self._taken)
+
+    def close(self) -> None:
+        self._batches = self._rebuilt = None
+
+
+class _PersistentStream(_LoaderPass):
+    """Workers that outlast a pass would carry its random state into the next."""
+
+    _rebuilt: DataLoader[Any] | None = None
+
+    def _open(self) -> Any:
+        self._draw_base_seed()
+        if self._rebuilt is None:
+            loader, self._stream = self._source, _Stream(self._source)
+            names = ("batch_size", "drop_last", "collate_fn")
+            self._rebuilt = self.rebuilt(self._stream, **{n: getattr(loader, n) for n in names})
+        self._stream.seed.fill_(rng.derive_seed(self.base_seed, self.passes))
+        return iter(self._rebuilt)
+
+    def close(self) -> None:
+        self._iterator = self._rebuilt = None
+
+
+class _Reiterable:
+    def __init__(self, open: Callable[[], Iterator[Any]]) -> None:
+        self._open = open
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._open()
+
+
+class _StandIn(Dataset[Any]):
+    """What a worker holds in place of the user's dataset."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+
+    @functools.cached_property
+    def _generators(self) -> rng.Generators:
+        """Looked for in the worker, where `worker_init_fn` may have made some."""
+        own = rng.data_generators([self.dataset, self._collate])
+        return {**rng.global_generators(torch.device("cpu")), **own}
+
+
+class _Batches(_StandIn):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        super().__init__(loader)
+        self._batched = loader.batch_sampler is not None
+
+    def __getitem__(self, ticket: tuple[int | None, Any]) -> Any:
+        (seed, indices), dataset = ticket, self.dataset
+        if seed is not None:
+            rng.reseed(self._generators, seed)
+        if not self._batched:
+            return self._collate(dataset[indices])
+        if fetch := getattr(dataset, "__getitems__", None):
+            return self._collate(fetch(indices))
+        return self._collate([dataset[index] for index in indices])
+
+
+class _Stream(_StandIn, IterableDataset[Any]):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        super().__init__(loader)
+        self.seed = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+
+    def __iter__(self) -> Any:
+        worker = get_worker_info()
+        assert worker is not None
+        rng.reseed(self._generators, int(self.seed) + worker.id)
+        return iter(self.dataset)
+
+
+def _start_worker(given: Callable[[int], None] | None, worker_id: int) -> None:
+    worker: Any = get_worker_info()
+    object.__setattr__(worker, "dataset", worker.dataset.dataset)  # users expect their own there
+    if given is not None:
+        given(worker_id)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,1 @@
+"""Ready-made hooks. Their state is saved with the run's."""

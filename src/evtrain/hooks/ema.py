@@ -1,0 +1,81 @@
+"""`ev.EMA`: an exponential moving average of the weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from evtrain.bus.routes import on
+from evtrain.errors import ConfigurationError
+from evtrain.events import AfterUpdate, BeforeTrain
+from evtrain.loop.hooks import Hook
+from evtrain.loop.run import Run
+from evtrain.loop.weights import live_state, running_stats
+
+
+class EMA(Hook):
+    """After each update, `average = decay * average + (1 - decay) * weight`.
+
+    Evaluation and a checkpoint's `model.pt` use the average. It covers what trains: parameters
+    that require gradients, and norm layers' statistics. `warmup` forgets the first weights sooner.
+    """
+
+    def __init__(self, decay: float = 0.999, warmup: bool = False) -> None:
+        if not (isinstance(decay, int | float) and 0 <= decay < 1):
+            raise ConfigurationError(f"EMA(decay={decay!r}) must be at least 0 and below 1.")
+        self.decay = decay
+        self.warmup = warmup
+        self.updates = 0
+        self.weights: dict[str, Tensor] = {}
+        self._frozen: list[Tensor] | None = None  # `None` until the model has been looked at
+        self._live: list[Tensor] = []
+        self._averages: list[Tensor] = []
+
+    def evaluation_weights(self) -> Mapping[str, Tensor]:
+        return self.weights
+
+    @on(BeforeTrain)
+    def before_train(self, event: BeforeTrain, run: Run) -> None:
+        if not run.iter:
+            self.updates, self.weights = 0, {}
+        self._follow(run.model)
+
+    @on(AfterUpdate)
+    def after_update(self, event: AfterUpdate, run: Run) -> None:
+        if self._frozen is None or any(each.requires_grad for each in self._frozen):
+            self._follow(run.model)
+        self.updates += 1
+        decay = self.decay
+        if self.warmup:
+            decay = min(decay, (1 + self.updates) / (10 + self.updates))
+        with torch.no_grad():
+            live = [x.float() if x.itemsize < 4 else x for x in self._live]
+            if live:
+                torch._foreach_lerp_(self._averages, live, 1 - decay)
+
+    def _follow(self, model: nn.Module) -> None:
+        """Pair each average with its weight. One that is new to training starts as its own."""
+        stats = {id(each) for each in running_stats(model)}
+        tensors = {id(x): (name, x) for name, x in live_state(model).items() if torch.is_tensor(x)}
+        frozen, weights, self._live = [], {}, []
+        for name, live in tensors.values():  # tied weights come once
+            if is_lazy(live) or not live.is_floating_point():
+                continue
+            if live.requires_grad or id(live) in stats or name in self.weights:
+                # In half precision, a step of a thousandth of the gap would round to nothing.
+                dtype = torch.promote_types(live.dtype, torch.float32)
+                start = self.weights.get(name, live).detach()
+                weights[name] = start.to(live.device, dtype, copy=name not in self.weights)
+                self._live.append(live)
+            elif isinstance(live, nn.Parameter):
+                frozen.append(live)
+        self.weights, self._averages = weights, list(weights.values())
+        self._frozen = [*frozen, *filter(is_lazy, model.parameters())]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "weights": self.weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates, self.weights, self._frozen = state["updates"], dict(state["weights"]), None
