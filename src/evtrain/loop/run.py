@@ -64,6 +64,7 @@ class Run:
         self.seeded = False
         self.position = Position()
         self.overfit_start: dict[str, Any] | None = None  # the random state that chose the batches
+        self.validation_data: list[Any] = []
         self.validations = 0
         self.validation_due = False
         self.validated_at: tuple[int, int] | None = None  # epoch, iter; of a scheduled one
@@ -114,7 +115,12 @@ class Run:
         return self.epoch, self.iter, self.validations, self.rate_changes
 
     def generators(self) -> rng.Generators:
-        return {**rng.global_generators(self.device), **rng.model_generators(self.model)}
+        """All but the training data's own, which are part of the position in it."""
+        return {
+            **rng.global_generators(self.device),
+            **rng.model_generators(self.model),
+            **rng.data_generators(self.validation_data, "validation"),
+        }
 
     @contextlib.contextmanager
     def detour(self, others: rng.Generators) -> Iterator[None]:

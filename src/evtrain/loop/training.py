@@ -66,6 +66,7 @@ class Training:
             )
         self._feed = feed
         self._evaluation = self._plan_validation(val, val_step)
+        self._validation_feeds = self._evaluation.feeds if self._evaluation else []
         if self._evaluation is not None:
             self._control.validate = lambda: self._validate(scheduled=False)
 
@@ -139,7 +140,7 @@ class Training:
             raise
         finally:
             run.position.park(run.batches_in_epoch)
-            for feed in self._evaluation.feeds if self._evaluation else ():
+            for feed in self._validation_feeds:
                 feed.close()
         session.emit(AfterTrain)
 
@@ -152,6 +153,7 @@ class Training:
                 "The model is in eval mode but for a part. `model.train()` wakes it all."
             )
         run.switches.start()
+        run.validation_data = [feed.source for feed in self._validation_feeds]
         if not run.position.follow(self._feed, run.device, run.batches_in_epoch):
             run.batches_in_epoch, run.tally.means = 0, Means()
         run.total_steps = self._forecast.total_steps()
