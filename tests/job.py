@@ -178,7 +178,9 @@ class Job:
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau
         schedules = [
             lambda optimizer, run: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97),
-            ev.Schedule(lambda o, run: plateau(o, factor=0.5, patience=0), "validation", "val/loss"),
+            ev.Schedule(
+                lambda o, run: plateau(o, factor=0.5, patience=0), "validation", "val/loss"
+            ),
         ]
         options = {"checkpoint": True, "max_epochs": 3, **settings, **options}
         self.trainer = quiet(step, adam, model, scheduler=schedules, log_dir=log_dir, **options)
@@ -187,7 +189,9 @@ class Job:
 
     def _note(self, event):
         if getattr(event, "complete", True) and getattr(event, "scheduled", True):
-            self.trace.append([event.type, event.epoch, event.iter, event.step, dict(event.metrics)])
+            self.trace.append(
+                [event.type, event.epoch, event.iter, event.step, dict(event.metrics)]
+            )
 
     def stop_at(self, event_type, when):
         self.trainer.hook(event_type)(lambda event, run: when(event) and ev.send(ev.Stop()))

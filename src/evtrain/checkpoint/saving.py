@@ -45,7 +45,7 @@ class Saving:
         self._snapshotter = Snapshotter(session.device)
         self._writer: threading.Thread | None = None
         self._abandoned = threading.Event()
-        self._prepared = False
+        self._rehearsed = False
         self._plan_next()
         assert self._run.optimization is not None
         schedulers = [
@@ -72,7 +72,7 @@ class Saving:
         on_schedule = run.step >= self._next_step or time.monotonic() >= self._next_time
         if epoch_ended or on_schedule or score is not None:
             self.save(score)
-        elif not self._prepared:
+        elif not self._rehearsed:
             self._prepare()
 
     def _judge(self, monitor: Monitor) -> Score | None:
@@ -93,8 +93,8 @@ class Saving:
 
     def _prepare(self) -> None:
         """After the first step, when the state of optimizers and loaders exists."""
-        self._prepared = True
-        self._in_background(partial(self._snapshotter.prepare, self._rehearse(), self._abandoned))
+        self._rehearsed = True
+        self._in_background(partial(self._snapshotter.prepare, self._rehearse()))
 
     def save(self, score: Score | None = None) -> Future[Path]:
         session, run = self._session, self._run
@@ -109,7 +109,7 @@ class Saving:
         saved = self._in_background(partial(self._write, manifest, snapshot, fence, run.revision))
         session.finish_copying = partial(self._finish_copying, snapshot)
         snapshot.urgent.finish()
-        self._prepared = True
+        self._rehearsed = True
         self._plan_next()
         return saved
 
@@ -161,11 +161,12 @@ class Saving:
         return path
 
     def _wait_for_writer(self) -> None:
+        self._snapshotter.prepares = False  # a save can overlap what is left of that with training
         if self._writer is not None:
             self._writer.join()
 
     def save_if_changed(self) -> None:
-        self._prepared = True
+        self._rehearsed = True
         self.save_if_due()
         self._wait_for_writer()
         if self._shelf.revision != self._run.revision:
@@ -184,6 +185,7 @@ class Saving:
                     self._wait_for_writer()
             finally:
                 self._abandoned.set()
+                self._snapshotter.prepares = False
                 self._session.finish_copying = None
                 if self._writer is not None:
                     self._writer.join(_ABANDON_WAIT_S)

@@ -72,15 +72,16 @@ class Snapshotter:
     """Copies into host buffers that it reuses, so a snapshot lasts only until the next."""
 
     def __init__(self, device: Device) -> None:
+        self.prepares = True  # cleared to cut `prepare` short
         self._device = device
         self._buffers: dict[_Kind, list[Tensor]] = {}
 
-    def prepare(self, tensors: Iterable[Any], abandoned: threading.Event) -> None:
+    def prepare(self, tensors: Iterable[Any]) -> None:
         """Make and touch the buffers for these. To fresh memory, a copy is several times slower."""
         large = {_memory(x): x for x in tensors if _is_dense(x) and x.nbytes >= _LARGE_BYTES}
         with self._device.activate():
             for tensor in large.values():
-                if not abandoned.is_set():
+                if self.prepares:
                     buffer = self._new_buffer(tensor)
                     torch.empty(0, dtype=torch.uint8).set_(buffer.untyped_storage()).numpy().fill(0)
                     self._buffers.setdefault(_kind(tensor), []).append(buffer)
