@@ -3,12 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench stall stress
 
 demo: $(VENV)/.core
 	$(BIN)/evtrain demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/seaweedfs
 	$(BIN)/pytest
 
 lint: $(VENV)/.dev
@@ -19,6 +19,17 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+stall: $(VENV)/.bench
+	$(BIN)/python benchmarks/save_stall.py $(ARGS)
+
+stress: $(VENV)/.core
+	$(BIN)/python benchmarks/kill_stress.py $(ARGS)
+
+# The S3 server of the tests. With neither it nor micromamba at hand, those tests are skipped.
+$(VENV)/seaweedfs: | $(BIN)/python
+	if ! command -v weed && command -v micromamba; then \
+		micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge seaweedfs; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

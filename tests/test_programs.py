@@ -40,6 +40,18 @@ def test_the_benchmark_runs_and_its_contenders_agree_on_the_weights():
     assert len(re.findall(r"^  evtrain .* 1\.00$", report, re.MULTILINE)) == 3
 
 
+def test_the_stall_benchmark_runs():
+    arguments = "--megabytes=12", "--rounds=1", "--saves=2", "--only", "evtrain", "torch.save"
+    report = python(ROOT / "benchmarks/save_stall.py", *arguments).stdout
+    assert re.findall(r"^(\S+)(?: +-?[\d.,]+){2} +\S+$", report, re.MULTILINE) == [*arguments[-2:]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_killed_at_random_moments_it_resumes_to_the_same_bits(workers):
+    done = python(ROOT / "benchmarks/kill_stress.py", "--kills=10", f"--workers={workers}")
+    assert re.match(r"10 kills, [1-9]\d* of them in the middle of a save", done.stdout)
+
+
 def python_blocks(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 

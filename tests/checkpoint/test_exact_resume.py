@@ -14,6 +14,7 @@ from kit import (
     adam,
     assert_same_bits,
     at_step,
+    batches,
     classify,
     curve,
     dataset,
@@ -359,3 +360,36 @@ def test_max_time_is_a_total_over_resumes(caplog):
     assert (first.status, fit(max_time=0.3).step) == ("stopped", first.step)
     assert "nothing to train" in caplog.text
     assert fit(max_time=600, max_steps=first.step + 2).step == first.step + 2
+
+
+@pytest.mark.parametrize("scenario", ["plain", "workers", "list", "max_size_cycle", "cycle"])
+def test_after_a_failed_step_another_fit_trains_on_the_same_samples(scenario):
+    def labels(fails):
+        job, seen = Job(scenario, f"run {fails}", max_epochs=1, accumulate_grad_batches=2), []
+
+        @job.trainer.hook(ev.BeforeUpdate)
+        def note(event, run):
+            if event.step == 1 and fails:
+                raise MemoryError(fails.pop())
+            seen.append(
+                (run.batch["b"][0] if isinstance(run.batch, dict) else run.batch)[1].tolist()
+            )
+
+        with contextlib.suppress(MemoryError):
+            job.fit()
+        job.fit()
+        return seen[:2], job.result.step
+
+    assert labels(["once"]) == labels([])
+
+
+def test_after_a_failed_step_an_iterator_loses_only_that_batch():
+    data, trainer = iter(batches(1, 2, 4, 8, 16)), quiet()
+
+    @trainer.hook(ev.BeforeUpdate)
+    def fail(event, run):
+        assert run.batch != 4
+
+    with pytest.raises(AssertionError):
+        trainer.fit(data)
+    assert (trainer.fit(data).step, trainer.model.w) == (4, -27)

@@ -158,10 +158,13 @@ def set_aside(folder: Path) -> Path:
     names = itertools.chain([folder.name], (f"{folder.name}-{n}" for n in itertools.count(2)))
     targets = (folder.parent / SET_ASIDE / name for name in names)
     target = next(each for each in targets if not each.exists())
-    _make(target.parent)
     if isinstance(folder, UPath):
-        folder.fs.mv(folder.path, target.path, recursive=True)
+        _make(target)
+        for file in sorted(children(folder), key=lambda file: file.name == MANIFEST):
+            folder.fs.mv(f"{folder.path}/{file.name}", f"{target.path}/{file.name}")
+        remove(folder)
     else:
+        _make(target.parent)
         folder.rename(target)
     return target
 

@@ -180,6 +180,10 @@ def is_loader(value: Any) -> bool:
     return wraps_dataset or isinstance(value, IterableDataset | Iterator | Composite | range)
 
 
+def is_one_shot(source: Any) -> bool:
+    return isinstance(source, Iterator) and not isinstance(source, Composite)
+
+
 def _check_mode(mode: object, known: tuple[str, ...]) -> None:
     if mode not in known:
         raise ConfigurationError(f"There is no mode {mode!r}. {suggest(mode, known)}")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from evtrain.data.combined import Composite, Pass
+from evtrain.data.combined import Composite, Pass, is_one_shot
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
 
@@ -44,7 +44,7 @@ class Chance:
 class Cursor(Iterator[Any]):
     """One source, for a whole run. `begin` starts each pass over it."""
 
-    rewinds = True  # whether an earlier state can be loaded into the same live source
+    rewinds = True  # whether a state can be trusted that is from before the latest batches
 
     @property
     @abstractmethod
@@ -85,7 +85,8 @@ class Replayed(Cursor):
         self.passes = 0
         self.calls = 0  # of `next` in this pass, also those that found the end
         self.base_seed = 0  # for subclasses that stand in for a `DataLoader`
-        self.rewinds = not isinstance(source, Iterator) or isinstance(source, Composite)
+        self._reopens = not is_one_shot(source)
+        self._spent_ahead = 0  # batches of an iterator that are gone, beyond the loaded state
         self._source, self._chance = source, chance
         self._in_memory = isinstance(source, Sequence)
         exposed = draws_as_it_goes and not self._in_memory
@@ -105,7 +106,7 @@ class Replayed(Cursor):
         return {**self._chance.generators, **rng.data_generators(self._source)}
 
     def begin(self) -> Self:
-        if self.rewinds or self._iterator is None:  # an iterator goes on from epoch to epoch
+        if self._reopens or self._iterator is None:  # an iterator goes on from epoch to epoch
             self.passes += 1
             self._start, self._private = rng.read(self._generators()), {}
             self._iterator, self.calls = self._open(), 0
@@ -150,12 +151,15 @@ class Replayed(Cursor):
 
     def replay(self, state: State, in_pass: bool) -> Iterator[Any]:
         """Go to `state`, yielding what is read on the way."""
+        if not self._reopens and self._iterator is not None and self.calls >= state["calls"]:
+            self._spent_ahead = self.calls - state["calls"]
+            return
         self.passes, self.base_seed = state["passes"], state["base_seed"]
         self._start, self._first = state["start"], state["first"]
         self._private = dict(state["private"])
-        if not (in_pass if self.rewinds else self.passes):
+        if not (in_pass if self._reopens else self.passes):
             return
-        if self.rewinds or self._iterator is None:
+        if self._reopens or self._iterator is None:
             self._iterator = None  # its workers go before the new ones come
             rng.restore(self._generators(), self._start)
             self._iterator, self.calls = self._open(), 0
@@ -173,8 +177,11 @@ class Replayed(Cursor):
                 )
             yield batch
 
+    def skip(self, count: int, progress: Progress) -> None:
+        super().skip(max(0, count - self._spent_ahead), progress)
+
     def close(self) -> None:
-        if self.rewinds:
+        if self._reopens:
             self._iterator = None
 
 

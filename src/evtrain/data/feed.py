@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from evtrain.data.combined import Composite, is_loader
+from evtrain.data.combined import is_loader, is_one_shot
 from evtrain.data.cursors import Chance, Cursor
 from evtrain.data.loaders import cursor_for, keeps_workers
 from evtrain.data.sources import check_iterable, length_of
@@ -26,7 +26,7 @@ class Feed:
         self.dataset = getattr(source, "dataset", source)
         self.label = f"The {role} data" + (f" {name!r}" if name else "")
         check_iterable(source, self.label)
-        self.one_shot = isinstance(source, Iterator) and not isinstance(source, Composite)
+        self.one_shot = is_one_shot(source)
         length = length_of(source)
         self.length = self.full_length = None if length in (None, math.inf) else int(length)
         self._cursor: Cursor | None = None
