@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from kit import adam, classify, dataset, network, quiet
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import evtrain as ev
@@ -70,6 +70,27 @@ class LazySampler:
         return (left.pop(random.randrange(len(left))) for _ in range(20))
 
 
+class InPlaceSampler:
+    """Each epoch's order is a shuffle of the last one's."""
+
+    def __init__(self):
+        self.indices = list(range(12))
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class ByEpoch(Augmented):
+    shift = 0
+
+    def set_epoch(self, epoch):
+        self.shift = epoch
+
+    def __getitem__(self, index):
+        return super().__getitem__((index + self.shift) % len(self))
+
+
 class Tape:
     """Keeps its own place, and refuses to be replayed."""
 
@@ -129,6 +150,9 @@ SCENARIOS = {
     "own generator": (lambda: shuffled(generator=own_generator()), {}),
     "own generator, workers": (lambda: shuffled(8, generator=own_generator(), **WORKERS), {}),
     "lazy sampler": (lambda: DataLoader(Augmented(), 2, sampler=LazySampler()), {}),
+    "in-place sampler": (lambda: DataLoader(Augmented(), 3, sampler=InPlaceSampler()), {}),
+    "dataset by epoch": (lambda: DataLoader(ByEpoch(6), 2, **PERSISTENT), {}),
+    "many datasets": (lambda: DataLoader(ConcatDataset([Augmented(1) for _ in range(40)]), 10), {}),
     "sampler by epoch": (
         lambda: DataLoader(dataset(), 2, sampler=torch_data.DistributedSampler(range(20), 1, 0)),
         {},
@@ -144,6 +168,7 @@ SCENARIOS = {
     "torchdata": (torchdata_loader, {}),
     "torchdata, a limit": (torchdata_loader, {"limit_train_batches": 4}),
     "cycle": (lambda: ev.CycleIterator(shuffled(6), 7), {}),
+    "endless cycle": (lambda: ev.CycleIterator(shuffled(6, **WORKERS)), {"limit_train_batches": 2}),
     "min_size": (lambda: combined("min_size"), {}),
     "max_size": (lambda: combined("max_size"), {}),
     "max_size_cycle": (lambda: combined("max_size_cycle"), {}),

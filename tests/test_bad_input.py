@@ -201,7 +201,7 @@ def test_a_misspelt_name_in_update():
 def test_a_folder_that_cannot_be_made():
     Path("file").touch()
     for options in ({"log_dir": "file/run"}, {"default_root_dir": "file"}):
-        with refused("Cannot make the run's folder"):
+        with refused("Cannot make or write to the run's folder"):
             loud(**options).fit(ones(1))
 
 

@@ -27,6 +27,7 @@ _logger = logging.getLogger("evtrain")
 
 T = TypeVar("T")
 
+_LOCK = ".lock"
 _KINDS = (ProgressBar, TensorBoardLogger, Checkpoint)
 
 
@@ -42,7 +43,7 @@ class FolderClaims(contextlib.ExitStack):
         if folder.resolve() in self._held:
             return
         try:
-            self.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+            self.enter_context(filelock.FileLock(folder / _LOCK, blocking=False))
         except filelock.Timeout:
             raise ConfigurationError(
                 f"{folder} is in use by another process or trainer. Wait for that run to end, or "
@@ -135,13 +136,17 @@ class BuiltIns:
         is_settled = logger.has_version if logger else self._claimed or self._folder[0]
         return self.log_dir / "checkpoints" if is_settled else None
 
+    def path_of(self, which: str, run: Run) -> Path | None:
+        shelf = self.checkpoint.shelves.get(run) if self.checkpoint else None
+        return None if shelf is None else shelf.best if which == "best" else shelf.last
+
     def read(self, which: Any, run: Run, load: Callable[[Saved], T]) -> T:
         """`load` this trainer's "last" or "best" checkpoint, or the one at a path."""
         if not isinstance(which, str) or which not in ("last", "best"):
             return reading.read(places.locate(which), load)
-        checkpoint, directory = self.checkpoint, self._checkpoint_directory()
-        if checkpoint and checkpoint.serves(run) and (path := getattr(checkpoint, f"{which}_path")):
+        if path := self.path_of(which, run):
             return reading.read(path, load)
+        directory = self._checkpoint_directory()
         if directory is None or not places.listing(directory):
             where = f"in {directory}" if directory else "yet"
             raise CheckpointError(
@@ -162,7 +167,7 @@ class BuiltIns:
         load, directory = partial(Resumption, session, without), self._checkpoint_directory()
         found = places.listing(directory) if directory else []
         if directory and found and self.checkpoint:  # before reading: a live run removes old ones
-            self._claim_folders(claims, directory)
+            self._claim_folders(claims, saves=True)
             found = places.listing(directory)
         if resume != "auto":
             return self.read(resume, session.run, load)
@@ -170,13 +175,21 @@ class BuiltIns:
             _logger.warning('resume="auto" starts afresh each time unless log_dir is fixed.')
         return reading.newest_whole(found, load) if found else None
 
-    def _claim_folders(self, claims: FolderClaims, directory: Path | None) -> None:
+    def _claim_folders(self, claims: FolderClaims, saves: bool) -> None:
         try:
             claims.claim(self.log_dir)
-            if directory and places.is_local(directory) and directory.parent != self.log_dir:
-                claims.claim(directory)
+            directory = self._checkpoint_directory()
+            if saves and directory and places.is_local(directory):
+                real = directory.resolve()
+                in_a_run = real.name == "checkpoints" and (real.parent / _LOCK).exists()
+                if directory.is_symlink() and not real.exists():
+                    raise FileNotFoundError(f"{directory} links to {real}, which is not there")
+                claims.claim(real.parent if in_a_run else real)
         except OSError as error:
-            raise ConfigurationError(f"Cannot make the run's folder: {error}") from error
+            raise ConfigurationError(
+                f"Cannot make or write to the run's folder: {error}. Choose another log_dir, or "
+                "write nothing with logger=False and checkpoint=False."
+            ) from error
 
     def attach(
         self, session: Session, claims: FolderClaims, resumption: Resumption | None
@@ -186,10 +199,9 @@ class BuiltIns:
         checkpoint = self.checkpoint if session.verb == "fit" else None
         logs = self._logs or TensorBoardLogger in self._given
         if (logs or checkpoint) and not session.settings.fast_dev_run:
-            self._claim_folders(claims, checkpoint.directory if checkpoint else None)
+            self._claim_folders(claims, saves=checkpoint is not None)
             log_dir, logger = self.log_dir, self.logger
-        if checkpoint and log_dir:
-            directory = checkpoint.directory or log_dir / "checkpoints"
+        if checkpoint and log_dir and (directory := self._checkpoint_directory()):
             checkpoint.attach(session, directory, resumption, logger)
         elif resumption:
             resumption.apply()

@@ -264,7 +264,7 @@ class Trainer:
             check_model(self.model, saved, weights)
             load_model(self.model, saved, weights)
             live = live_state(self.model)
-            for name, average in self._hooks.evaluation_weights().items():
+            for name, average in self._hooks.evaluation_weights(self.model).items():
                 average.copy_(live[name].detach())
         finally:
             self._busy.release()
@@ -332,7 +332,8 @@ class Trainer:
         session = self._claim(verb, overrides)
         work = partial(self._execute, session, plan, resume)
         with session.signals.held(blocks_caller=False):
-            return await run_beside_loop(work, stop=lambda: self.send(Stop(reason="cancelled")))
+            stop = partial(self.send, Stop(reason="cancelled"))
+            return await run_beside_loop(work, stop, lambda: session.signals.hurried)
 
     def _take_turn(self, verb: str) -> None:
         if not self._busy.acquire(blocking=False):
@@ -377,7 +378,7 @@ class Trainer:
                     log_every_n_steps=session.settings.log_every_n_steps,
                     hparams=plain(self.hparams),
                 )
-                saved = self.checkpoint.last_path if self.checkpoint and log_dir else None
+                saved = self._built_ins.path_of("last", run) if log_dir else None
                 self.result = Result(
                     session.status,
                     run.step,

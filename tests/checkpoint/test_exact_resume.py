@@ -1,5 +1,6 @@
 """Stop anywhere, and go on to the same bits."""
 
+import argparse
 import contextlib
 import json
 import logging
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from job import SCENARIOS, Augmented, Job, ShuffleBuffer, shuffled
+from job import SCENARIOS, Augmented, Job, ShuffleBuffer, shuffled, torch_pick
 from kit import (
     adam,
     assert_same_bits,
@@ -29,9 +30,11 @@ from kit import (
     sgd,
 )
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import evtrain as ev
+
+PERSISTENT_ONLY = {"num_workers": 2, "persistent_workers": True}
 
 
 def stopped_after(step, scenario, log_dir, **options):
@@ -362,7 +365,9 @@ def test_max_time_is_a_total_over_resumes(caplog):
     assert fit(max_time=600, max_steps=first.step + 2).step == first.step + 2
 
 
-@pytest.mark.parametrize("scenario", ["plain", "workers", "list", "max_size_cycle", "cycle"])
+@pytest.mark.parametrize(
+    "scenario", ["plain", "workers", "list", "max_size_cycle", "state_dict", "torchdata"]
+)
 def test_after_a_failed_step_another_fit_trains_on_the_same_samples(scenario):
     def labels(fails):
         job, seen = Job(scenario, f"run {fails}", max_epochs=1, accumulate_grad_batches=2), []
@@ -393,3 +398,84 @@ def test_after_a_failed_step_an_iterator_loses_only_that_batch():
     with pytest.raises(AssertionError):
         trainer.fit(data)
     assert (trainer.fit(data).step, trainer.model.w) == (4, -27)
+
+
+class Sharded(IterableDataset):
+    """Every worker makes the same shuffle, and takes its share."""
+
+    def __init__(self):
+        self.order = random.Random(0)
+
+    def __iter__(self):
+        worker = get_worker_info()
+        return iter(torch.tensor(self.order.sample(range(20), 20))[worker.id :: 2].float())
+
+
+class Paired(Counted):
+    def __init__(self):
+        self.image, self.mask = random.Random(5), random.Random(5)
+
+    def __getitem__(self, index):
+        return torch.tensor([self.image.random(), self.mask.random()])
+
+
+def batches_seen(data, **options):
+    seen, trainer = [], quiet(max_epochs=2, **options)
+    trainer.hook(ev.BeforeTrainIter, ev.BeforeValIter)(lambda event, run: seen.append(run.batch))
+    trainer.fit(data, data, num_sanity_val_steps=0)
+    return torch.cat(seen)
+
+
+def test_generators_that_agree_go_on_agreeing_in_workers():
+    passes = batches_seen(DataLoader(Sharded(), 5, **PERSISTENT_ONLY)).view(4, 20)
+    assert [sorted(each) for each in passes.tolist()] == [list(range(20))] * 4
+    assert not torch.equal(passes[0], passes[2])
+    pairs = batches_seen(DataLoader(Paired(), 100, **PERSISTENT_ONLY))
+    assert torch.equal(pairs[:, 0], pairs[:, 1])
+
+
+@pytest.mark.parametrize("stop", [4, 6, 8, 11])
+def test_hooks_that_send_commands_freeze_or_seldom_draw(stop):
+    def run(log_dir, crash_after=None):
+        trainer = quiet(classify, adam, network()[:3], checkpoint=ev.Checkpoint(every_n_steps=1))
+
+        @trainer.hook(ev.BeforeTrainEpoch, ev.AfterTrainEpoch)
+        def at_the_edges(event, run):
+            ev.send(ev.ScaleLearningRate(factor=0.8))
+            run.model[0].requires_grad_(False)
+
+        at_step(trainer, 2, lambda: trainer.model.requires_grad_(True))
+        at_step(trainer, 7, lambda: trainer.model.requires_grad_(True))
+        trainer.hook(ev.AfterUpdate, every_n_steps=7)(lambda event, run: torch.rand(3))
+        at_step(trainer, crash_after and crash_after + 1, lambda: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            data = DataLoader(ShuffleBuffer(torch_pick), 4)
+            trainer.fit(data, log_dir=log_dir, max_epochs=3, resume="auto")
+        return trainer.model
+
+    run("broken", stop)
+    assert_same_bits(run("broken"), run("unbroken"))
+
+
+def test_a_sampler_whose_length_depends_on_the_epoch_keeps_its_place(caplog):
+    class Growing(list):
+        def set_epoch(self, epoch):
+            self[:] = range(4 * (epoch + 2))
+
+    def fit(**options):
+        data = DataLoader(dataset(), 4, sampler=Growing(range(8)))
+        trainer = quiet(classify, adam, network(), checkpoint=True, log_dir="run", max_epochs=3)
+        return trainer.fit(data, resume="auto", **options).step
+
+    assert (fit(max_steps=3), fit(), caplog.text) == (3, 9, "")
+
+
+def test_the_scripts_own_settings_are_not_restored():
+    def fit(epoch):
+        data = Augmented()
+        data.args = argparse.Namespace(epoch=epoch)
+        trainer = quiet(classify, adam, network(), checkpoint=True, log_dir="run", max_epochs=epoch)
+        trainer.fit(DataLoader(data, 4), resume="auto")
+        return data.args.epoch
+
+    assert (fit(1), fit(2)) == (1, 2)

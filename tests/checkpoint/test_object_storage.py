@@ -124,7 +124,7 @@ def test_a_folder_counts_only_once_it_has_its_manifest(s3, url):
     saving_to(url).fit(ones(2))
     s3.pipe(f"{url}/step-00000009/model.pt", b"half an upload")
     assert ev.load_weights(url) == {"w": -2}
-    saving_to(url, every_n_steps=2).fit(ones(2), max_epochs=2, resume="auto")
+    saving_to(url, every_n_steps=2).fit(ones(2), ones(1), max_epochs=2, resume="auto")
     assert keys(s3, url) == whole("step-00000004.1")  # saved twice: at its step and at its epoch
 
 

@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 import threading
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -175,7 +175,7 @@ class Keeper(ev.Hook):
         return {"kept": self.state}
 
     def load_state_dict(self, state):
-        if state["kept"] == "poison" if isinstance(state["kept"], str) else False:
+        if repr(state["kept"]) == "'poison'":
             raise KeyError("version")
         self.state = state["kept"]
 
@@ -207,6 +207,7 @@ def containers(items):
     return st.one_of(
         st.lists(items),
         st.tuples(items, items),
+        st.builds(namedtuple("Pair", "left right"), items, items),
         st.builds(deque, st.lists(items), st.integers(1, 5)),
         mappings,
         mappings.map(OrderedDict),

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import logging
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -217,10 +219,32 @@ class WarmUp(lr_scheduler.LRScheduler):
         return self.after.get_last_lr()
 
 
+class Noam:
+    """Written by hand, with no state_dict."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.steps, self.log = optimizer, 0, logging.getLogger()
+
+    def step(self):
+        self.steps += 1
+        self.optimizer.param_groups[0]["lr"] = 0.1 * self.steps**-0.5
+
+
+class Decay:
+    def __init__(self, args):
+        self.args = args
+
+    def __call__(self, step):
+        return self.args.by**step
+
+
 @pytest.mark.parametrize(
     "make",
     [
         WarmUp,
+        Noam,
+        lambda o: lr_scheduler.LambdaLR(o, Decay(argparse.Namespace(by=0.9))),
+        lambda o: lr_scheduler.ChainedScheduler([WarmUp(o), lr_scheduler.LinearLR(o)]),
         lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=10),
         lambda o: lr_scheduler.CyclicLR(o, 0.01, 0.1, 2, cycle_momentum=False),
         lambda o: lr_scheduler.MultiStepLR(o, [3, 8]),
@@ -275,7 +299,7 @@ def test_include_cannot_lose_what_trains():
     other = quiet(model=network(1))
     other.load(trainer.fit(loader()).checkpoint)
     assert_same_bits(other.model, trainer.model)
-    with pytest.raises(ev.ConfigurationError, match=r"picks none .* 0\.weight"):
+    with pytest.raises(ev.ConfigurationError, match=r"picks none .*: 0\.weight"):
         quiet(classify, adam, network(), checkpoint=ev.Checkpoint(include="head")).fit(loader())
 
 
@@ -351,3 +375,148 @@ def test_mistakes_are_named(attempt, message):
     quiet(checkpoint=True, log_dir="run").fit(ones(1))
     with pytest.raises(ev.EvtrainError, match=message):
         attempt()
+
+
+def test_a_checkpoint_that_is_protected_or_holds_more_stays_and_the_run_goes_on(caplog):
+    trainer = quiet(checkpoint=True, log_dir="run")
+    trainer.fit(ones(1)).checkpoint.chmod(0o555)
+    (trainer.fit(ones(1), max_epochs=2).checkpoint / "export.onnx").touch()
+    assert trainer.fit(ones(1), max_epochs=4).status == "finished"
+    assert (names(), caplog.text.count("is not removed")) == (["1", "2", "4"], 2)
+
+
+@pytest.mark.parametrize("log_dir", ["run", "next"])
+def test_a_first_save_that_fails_leaves_every_folder_as_it_was(log_dir, monkeypatch):
+    scores = [1, 2, 3, 4, 5]
+    shutil.copytree(scored(scores).fit(ones(5), ones(1), max_steps=2).checkpoint, "backup")
+    scored(scores).fit(ones(5), ones(1), max_steps=4, resume="auto")
+    before = files_in(f"{log_dir}/checkpoints")
+    monkeypatch.setattr(torch, "save", lambda *_: os.close(-1))
+    with pytest.raises(ev.CheckpointError, match="Could not save"):
+        scored(scores, log_dir).fit(ones(5), ones(1), resume="backup" if before else "run")
+    assert files_in(f"{log_dir}/checkpoints") == before
+
+
+def test_going_back_holds_even_if_the_run_fails_before_it_saves():
+    quiet(checkpoint=ev.Checkpoint(keep=2), log_dir="run").fit(ones(2), max_epochs=2)
+    failing = quiet(lambda model, batch: 1 / 0, checkpoint=True, log_dir="run", max_epochs=2)
+    with pytest.raises(ZeroDivisionError):
+        failing.fit(ones(2), resume="run/checkpoints/step-00000002")
+    assert names() == ["2", "set-aside"]
+
+
+def test_a_live_runs_checkpoint_folder_is_refused_under_any_name():
+    Path("link").symlink_to("run/checkpoints")
+    first = quiet(checkpoint=True, log_dir="run")
+
+    def intrude():
+        for directory in ("run/checkpoints", "link"):
+            with pytest.raises(ev.ConfigurationError, match="in use"):
+                quiet(checkpoint=ev.Checkpoint(directory=directory)).fit(ones(1), resume="auto")
+
+    at_step(first, 2, intrude)
+    assert first.fit(ones(1), max_epochs=2).step == 2
+
+
+def test_a_link_to_scratch_space_that_is_gone_is_not_a_fresh_start():
+    Path("run").mkdir()
+    Path("run/checkpoints").symlink_to("unmounted/scratch")
+    with pytest.raises(ev.ConfigurationError, match="which is not there"):
+        quiet(checkpoint=True, log_dir="run").fit(ones(1), resume="auto")
+
+
+def test_weights_can_be_read_while_the_run_replaces_them(monkeypatch):
+    trainer, listdir = quiet(checkpoint=True, log_dir="run"), Path.iterdir
+    trainer.fit(ones(1))
+    torch.save({}, "run/model.pt")  # a user's export does not make the run's folder foreign
+
+    def list_then_train(folder):
+        found = list(listdir(folder))
+        if folder.name == "checkpoints":
+            monkeypatch.undo()
+            os.chdir(folder.parent.parent)
+            trainer.fit(ones(1), max_epochs=2)
+        return found
+
+    monkeypatch.setattr(Path, "iterdir", list_then_train)
+    assert ev.load_weights("run") == {"w": -2}
+
+
+def test_other_weights_at_the_same_step_do_not_take_over_the_best_score():
+    trainer = scored([2, 1])
+    trainer.fit(ones(2), ones(1))
+    trainer.model.w.data.fill_(99)
+    trainer.hook(ev.BeforeTrain)(lambda event, run: ev.send(ev.Save()))
+    trainer.fit(ones(2), ones(1))
+    assert [ev.load_weights("run", best=best)["w"] for best in (True, False)] == [-2, 99]
+
+
+def test_a_best_that_is_lost_makes_room_for_the_next():
+    scores = [1, 5, 3, 4]
+    scored(scores).fit(ones(4), ones(1), max_steps=2)
+    Path("run/checkpoints/step-00000001/model.pt").write_bytes(b"PK")
+    scored(scores).fit(ones(4), ones(1), resume="auto")
+    assert ev.load_weights("run", best=True) == {"w": -3}
+
+
+def test_a_renamed_checkpoint_resumes():
+    path = quiet(checkpoint=True, log_dir="run").fit(ones(2)).checkpoint
+    path.rename(path.with_name("step-00000009"))
+    quiet(checkpoint=True, log_dir="run").fit(ones(2), max_epochs=3, resume="auto")
+    assert names() == ["6", "set-aside"]
+
+
+def test_one_checkpoint_object_serves_several_trainers():
+    checkpoint = ev.Checkpoint()
+    a, b = (quiet(checkpoint=checkpoint, log_dir=name) for name in "ab")
+    paths = [each.fit(ones(1), max_epochs=n).checkpoint for each, n in ((a, 1), (b, 1), (a, 2))]
+    assert [path.parts[-3] for path in (*paths, b.load("last"))] == ["a", "b", "a", "b"]
+
+
+def test_include_keeps_what_changes_without_a_gradient():
+    def run(log_dir, steps):
+        model = network()
+        model[0] = nn.utils.parametrizations.spectral_norm(model[0])
+        model[1].requires_grad_(False)
+        trainer = quiet(classify, adam, model, checkpoint=ev.Checkpoint(include="trainable"))
+        trainer.hook(ev.AfterUpdate)(lambda event, run: model[1].bias.data.add_(0.1))
+        path = trainer.fit(loader(), max_steps=steps, log_dir=log_dir, resume="auto").checkpoint
+        assert "1.weight" not in ev.load_weights(path)
+        return model
+
+    for steps in (2, 4):
+        run("broken", steps)
+    assert_same_bits(run("broken", 7), run("unbroken", 7))
+
+
+class OnlyTheHead(nn.Sequential):
+    def state_dict(self):
+        return {name: x for name, x in super().state_dict().items() if name.startswith("4")}
+
+
+class MasterWeights(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            master = self.state[parameter].setdefault("master", parameter.detach().float())
+            parameter.data.copy_(master.sub_(parameter.grad, alpha=0.01))
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer"),
+    [
+        (lambda: OnlyTheHead(*network()).eval(), lambda model: adam(model[4])),
+        (lambda: network().bfloat16(), lambda model: MasterWeights(model.parameters())),
+    ],
+)
+def test_models_and_optimizers_with_ways_of_their_own(model, optimizer):
+    def step(model, batch):
+        return classify(model, (batch[0].to(model[4].bias.dtype), batch[1]))
+
+    def run(log_dir, steps):
+        trainer = quiet(step, optimizer, model(), checkpoint=True, hooks=[ev.EMA(0.5)])
+        trainer.fit(loader(), max_steps=steps, log_dir=log_dir, resume="auto")
+        assert not torch.equal(ev.load_weights(log_dir)["4.bias"], trainer.model[4].bias)
+        return trainer.model[4].weight
+
+    run("broken", 3)
+    assert torch.equal(run("broken", 9), run("unbroken", 9))

@@ -62,7 +62,7 @@ def test_a_checkpoint_is_a_folder_that_plain_torch_reads():
         ({}, [4, 8, 10], [10]),
         ({"keep": 2}, [4, 8, 10], [8, 10]),
         ({"keep": None, "every_n_steps": 3}, [3, 4, 6, 8, 9, 10], [3, 4, 6, 8, 9, 10]),
-        ({"every_n_steps": 4, "keep": 3}, [4, 4, 8, 8, 10], [4, 8, 10]),
+        ({"every_n_steps": 4, "keep": 3}, [4, 8, 10], [4, 8, 10]),
     ],
 )
 def test_when_it_saves_and_what_stays(options, saves, kept):
@@ -198,18 +198,6 @@ def test_compiled_and_unused_lazy_modules_save_plain_keys():
     assert list(torch.load(path / "model.pt")) == ["w", "compiled.weight", "compiled.bias"]
 
 
-def test_state_that_cannot_be_saved_is_refused_before_training():
-    def scheduler(optimizer, run):
-        made = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-        made.lock = threading.Lock()
-        return made
-
-    trainer = quiet(scheduler=scheduler, checkpoint=True)
-    with pytest.raises(ev.CheckpointError, match="cannot be saved"):
-        trainer.fit(ones(1))
-    assert trainer.model.w == 0
-
-
 def test_spoilt_weights_displace_nothing_in_a_later_fit_either():
     trainer = quiet(lambda m, x: (m.w - m.w.detach() + x).sqrt().sum(), checkpoint=True)
     good = trainer.fit(batches(0.25)).checkpoint
@@ -217,3 +205,42 @@ def test_spoilt_weights_displace_nothing_in_a_later_fit_either():
         with pytest.raises(ev.CheckpointError, match="no longer finite"):
             trainer.fit(batches(0), max_epochs=2)
     assert torch.load(good / "model.pt")["w"] == -1
+
+
+@pytest.mark.parametrize("meddler", ["nobody", "hook", "backward", "update"])
+def test_large_state_is_copied_before_anything_changes_it(meddler, monkeypatch):
+    model, release, start = Scale(), threading.Event(), threading.Thread.run
+    model.w.data = torch.zeros(2**21)  # so that the writer is to do a part of the copying
+    optimizer = sgd(model, momentum=0.5)
+
+    def start_late(thread):
+        assert thread.name != "evtrain-checkpoint" or release.wait(WAIT_S)
+        start(thread)
+
+    def meddle(*_):
+        if optimizer.state and meddler == "backward":
+            optimizer.step()
+        elif optimizer.state:
+            optimizer.state[model.w]["momentum_buffer"].zero_()
+
+    def update(run, closure):
+        meddle()
+        closure()
+        run.apply()
+
+    options = {
+        "checkpoint": ev.Checkpoint(keep=2),
+        "update": update if meddler == "update" else None,
+    }
+    trainer = quiet(lambda model, x: model(x).sum(), optimizer, model, **options)
+    if meddler == "hook":
+        trainer.hook(ev.BeforeTrainIter)(meddle)
+    elif meddler == "backward":
+        model.w.register_post_accumulate_grad_hook(meddle)
+    at_step(trainer, 1, lambda: ev.send(ev.Save()))
+    at_step(trainer, 2, release.set)
+    monkeypatch.setattr(threading.Thread, "run", start_late)
+    first = trainer.fit(ones(2)).checkpoint.with_name("step-00000001")
+    state = torch.load(first / "state.pt")["optimizers"]["default"]["state"]
+    assert state[0]["momentum_buffer"].unique() == 1
+    assert torch.load(first / "model.pt")["w"].unique() == -1

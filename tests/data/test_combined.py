@@ -109,11 +109,11 @@ def test_a_cycle_restarts_its_source_and_caches_nothing():
 def test_a_cycle_without_a_length_never_ends():
     cycle = ev.CycleIterator(range(3))
     assert cycle.length == cycle.__len__() == math.inf
-    assert (
-        list(itertools.islice(cycle, 7)) == [next(cycle) for _ in range(7)] == [0, 1, 2] * 2 + [0]
-    )
+    assert [*itertools.islice(cycle, 5), next(cycle), next(cycle)] == [0, 1, 2, 0, 1, 2, 0]
     assert len(ev.CombinedLoader([cycle, range(5)])) == 5
-    assert quiet(max_steps=7).fit(ev.CycleIterator(ones(3))).step == 7
+    trainer = quiet(max_epochs=2, limit_train_batches=2)
+    trainer.fit(ev.CycleIterator(batches(1, 10, 100)))
+    assert trainer.model.w == -112
 
 
 @pytest.mark.parametrize(

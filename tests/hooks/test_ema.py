@@ -15,6 +15,7 @@ from kit import (
     plain_loop,
     quiet,
 )
+from torch.nn.utils import prune
 
 import evtrain as ev
 
@@ -103,3 +104,12 @@ def test_warmup_forgets_the_start_sooner():
     assert ema.weights["w"].item() == pytest.approx(9 / 11)
     with pytest.raises(ev.ConfigurationError, match="below 1"):
         ev.EMA(1)
+
+
+def test_it_follows_a_weight_that_pruning_renames_and_outlives_a_dev_run():
+    trainer = quiet(classify, adam, network(), hooks=[ema := ev.EMA(0.5)], checkpoint=True)
+    at_step(trainer, 2, lambda: prune.l1_unstructured(trainer.model[0], "weight", 0.5))
+    saved = ev.load_weights(trainer.fit(loader(), loader(8)).checkpoint)
+    assert torch.equal(saved["0.weight_orig"], ema.weights["0.weight_orig"])
+    trainer.fit(loader(), fast_dev_run=True)
+    assert ema.updates == 6

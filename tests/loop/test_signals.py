@@ -225,3 +225,35 @@ def test_after_ctrl_c_the_same_trainer_goes_on():
         trainer.fit(ones(5))
     assert (trainer.result.status, ev.load_weights(trainer.log_dir)) == ("stopped", {"w": -2})
     assert (trainer.fit(ones(5)).step, trainer.model.w) == (5, -5)
+
+
+def test_a_second_ctrl_c_leaves_afit_at_once():
+    source = """
+        trainer = quiet(checkpoint=True)
+        at_step(trainer, 2, lambda: (print("ready", flush=True), threading.Event().wait()))
+        send = trainer.send
+        trainer.send = lambda command: (send(command), print("ready", flush=True))
+        asyncio.run(trainer.afit(ones(5)))
+    """
+    with started(source) as process:
+        signal_group(process, signal.SIGINT)
+        signal_group(process, signal.SIGINT)
+        assert process.wait(WAIT_S) == -signal.SIGINT
+
+
+def test_workers_can_end_their_own_helpers_and_are_ended_at_exit():
+    source = """
+        import subprocess
+
+        def collate(samples):
+            with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as helper:
+                helper.terminate()
+                return torch.tensor([float(helper.wait())])
+
+        workers = DataLoader([0], collate_fn=collate, num_workers=1, persistent_workers=True)
+        trainer = quiet()
+        trainer.fit(batch for batch in workers)
+        print(trainer.model.w.item(), len(multiprocessing.active_children()))
+    """
+    with started(source) as process:
+        assert process.communicate(timeout=WAIT_S) == ("15.0 1\n", "")

@@ -90,10 +90,13 @@ class EventLoopHost:
             self._thread.join(timeout_s)
 
 
-async def run_beside_loop(work: Callable[[EventLoopHost], T], stop: Callable[[], object]) -> T:
+async def run_beside_loop(
+    work: Callable[[EventLoopHost], T], stop: Callable[[], object], hurried: Callable[[], bool]
+) -> T:
     """Do `work` on a thread of its own, lending it this loop.
 
-    When cancelled, call `stop` and go on lending the loop until the work has ended.
+    When cancelled, call `stop` and go on lending the loop until the work has ended, or
+    until the user is in a hurry to leave.
     """
     host, outcome = EventLoopHost(borrowed=True), Future[T]()
 
@@ -107,7 +110,7 @@ async def run_beside_loop(work: Callable[[EventLoopHost], T], stop: Callable[[],
 
     async def lend() -> None:
         # As it ends, `asyncio.run` cancels every task, shield or not, and waits for them.
-        while not outcome.done():
+        while not (outcome.done() or hurried()):
             with contextlib.suppress(anyio.get_cancelled_exc_class()):
                 if not host.closed:
                     await host.serve()
@@ -115,7 +118,7 @@ async def run_beside_loop(work: Callable[[EventLoopHost], T], stop: Callable[[],
                     await completion(outcome)
 
     thread = threading.Thread(
-        target=contextvars.copy_context().run, args=(run,), name="evtrain-training"
+        target=contextvars.copy_context().run, args=(run,), name="evtrain-training", daemon=True
     )
     thread.start()
     try:

@@ -1,5 +1,6 @@
 """Commands on their way to the training thread."""
 
+import threading
 from collections.abc import Generator
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
@@ -15,6 +16,7 @@ class Ticket:
 
     def __init__(self, command: Command) -> None:
         self.command = command
+        self.repeated = False
         self._outcome: Future[Outcome] = Future()
 
     def done(self) -> bool:
@@ -44,6 +46,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.queue: SimpleQueue[Ticket | BaseException] = SimpleQueue()
+        self.repeating: int | None = None  # the thread whose hooks are running for a second time
         self._accepting = True
         self._errors: list[BaseException] = []
 
@@ -51,6 +54,7 @@ class Inbox:
         if not isinstance(command, Command):
             raise ConfigurationError(f"Expected a command such as `ev.Stop()`, got {command!r}.")
         ticket = Ticket(command)
+        ticket.repeated = self.repeating == threading.get_ident()
         self.queue.put(ticket)
         if not self._accepting:
             self.close()
@@ -69,6 +73,7 @@ class Inbox:
         if not self._accepting:
             self.close()
         self._errors.clear()
+        self.repeating = None
         self._accepting = True
 
     def close(self) -> None:

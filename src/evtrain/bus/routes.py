@@ -123,7 +123,7 @@ def check_signature(function: Any, role: str, *parameters: str) -> None:
     except TypeError as error:
         raise ConfigurationError(
             f"{role} `{name_of(function)}{signature}` is called with {wanted}: {error}. "
-            f"Write `def {name_of(function)}{wanted}`."
+            f"Write `def {name_of(function).replace('<lambda>', 'f')}{wanted}`."
         ) from None
 
 

@@ -4,7 +4,7 @@ What it would refuse becomes a dict with the key `TAG`. What cannot is refused w
 to learn of it when resuming would be too late.
 """
 
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -55,6 +55,9 @@ def encode(value: Any, copy: Callable[[Tensor], Any], path: tuple[Any, ...]) -> 
             items = [encode(item, copy, (*path, index)) for index, item in enumerate(items)]
         if isinstance(value, deque):
             return {TAG: "deque", "items": items, "maxlen": value.maxlen}
+        if hasattr(value, "_fields"):
+            fields = dict(zip(value._fields, items, strict=True))
+            return {TAG: "namedtuple", "name": kind.__name__, "fields": fields}
         return tuple(items) if isinstance(value, tuple) else items
     return _encode_other(value, path)
 
@@ -90,8 +93,8 @@ def _key(key: Any, path: tuple[Any, ...]) -> Any:
 def _refusal(path: tuple[Any, ...], problem: str) -> CheckpointError:
     where = path[0] + "".join(f"[{part!r}]" for part in path[1:])
     return CheckpointError(
-        f"{where} {problem}, which cannot be saved. Have its state_dict() give tensors, arrays, "
-        "numbers and text, in lists and dicts."
+        f"{where} {problem}, which cannot be saved. Have its state_dict() or get_extra_state() "
+        "give tensors, arrays, numbers and text, in lists and dicts."
     )
 
 
@@ -115,6 +118,10 @@ def decode(value: Any, device: torch.device) -> Any:
             return value["bytes"].numpy().tobytes()
         case "deque":
             return deque(value["items"], value["maxlen"])
+        case "namedtuple":
+            return namedtuple(value["name"], value["fields"], rename=True)(
+                *value["fields"].values()
+            )
         case "defaultdict":
             return defaultdict(_FACTORIES[value["of"]], value["items"])
         case "path":

@@ -1,11 +1,7 @@
 """What goes into a checkpoint: references to the live state, not yet copies."""
 
-import argparse
 import copy
-import dataclasses
-import enum
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,13 +9,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from evtrain.checkpoint.codec import on_device
-from evtrain.checkpoint.format import MODEL, STATE, TRAINED
+from evtrain.checkpoint.places import MODEL, STATE, TRAINED
+from evtrain.checkpoint.schedulers import scheduler_state
+from evtrain.checkpoint.selection import Selection
 from evtrain.device.tensors import map_leaves
 from evtrain.loop.gradients import parameters
+from evtrain.loop.run import Run
 from evtrain.loop.session import Session
-from evtrain.loop.weights import live_state, running_stats
-
-Include = Callable[[str, Any], bool]  # of a name in the state dict, and its value
+from evtrain.loop.weights import live_state
 
 
 class Contents(NamedTuple):
@@ -28,12 +25,12 @@ class Contents(NamedTuple):
     patient: set[int]  # the ids of tensors that only an update or a hook can change
 
 
-def gather(session: Session, include: Include | None) -> Contents:
+def gather(session: Session, selection: Selection | None) -> Contents:
     run = session.run
     assert run.optimization is not None
     optimizers, live = run.optimizers, live_state(run.model)
-    averages = session.hooks.evaluation_weights()
-    model, trained = _weights(session, live, averages, include)
+    averages = session.hooks.evaluation_weights(run.model)
+    model, trained = _weights(run, live, averages, selection)
     groups, outside = name_parameters(optimizers, live)
     hooks = {name: hook.state_dict() for name, hook in session.hooks.stateful().items()}
     state = {
@@ -65,27 +62,24 @@ def optimizer_tensors(optimizers: Mapping[str, Optimizer]) -> list[Tensor]:
 
 
 def _weights(
-    session: Session, live: dict[str, Any], averages: Mapping[str, Tensor], include: Include | None
+    run: Run, live: dict[str, Any], averages: Mapping[str, Tensor], selection: Selection | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The weights to use, and those that training has in place of them or beside them."""
-    run = session.run
     # By identity, so that each name of a tied weight gets the same.
     averaged = {id(live[name]): each.to(live[name].dtype) for name, each in averages.items()}
     displaced = {id(live[name]): each for name, each in run.trained_weights.items()}
-    changing = set[int]()
-    if include is not None:
-        optimizers = run.optimizers.values()
-        changing.update(id(p) for p in parameters(optimizers) if p.requires_grad)
-        changing.update(id(p) for each in optimizers for p in each.state)
-        changing.update(map(id, running_stats(run.model, training_only=run.stage == "train")))
+    trains = {id(each) for each in parameters(run.optimizers.values()) if each.requires_grad}
     model, trained = copy.copy(live), {}  # the copy has the modules' versions too
     for name, value in live.items():
-        wanted = not is_lazy(value) and (include is None or include(name, value))
-        if wanted:
-            model[name] = averaged.get(id(value), value)
+        if is_lazy(value):
+            del model[name]
+            continue
+        if selection is None or selection.includes(name, value):
+            model[name], differs = averaged.get(id(value), value), id(value) in averaged
         else:
             del model[name]
-        if not is_lazy(value) and id(value) in (averaged if wanted else changing):
+            differs = id(value) in trains or selection.has_changed(name, value)
+        if differs:
             trained[name] = displaced.get(id(value), value)
     return model, trained
 
@@ -105,26 +99,3 @@ def name_parameters(
         for name, optimizer in optimizers.items()
     }
     return groups, outside
-
-
-def scheduler_state(scheduler: Any) -> dict[str, Any]:
-    """Torch's base class hands out every attribute. Code and configuration are the script's."""
-    state = {}
-    for name, value in getattr(scheduler, "state_dict", dict)().items():
-        if is_scheduler(value):  # as a warm-up holds the one that follows it
-            state[name] = scheduler_state(value)
-        elif not (callable(value) or _is_configuration(value)):
-            state[name] = value
-    return state
-
-
-def is_scheduler(value: Any) -> bool:
-    methods = all(callable(getattr(type(value), name, None)) for name in ("step", "state_dict"))
-    return methods and not isinstance(value, Optimizer)
-
-
-def _is_configuration(value: Any) -> bool:
-    kinds = argparse.Namespace | types.SimpleNamespace | enum.Enum | Optimizer
-    library = type(value).__module__.partition(".")[0]
-    is_record = dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields")
-    return isinstance(value, kinds) or is_record or library == "omegaconf"

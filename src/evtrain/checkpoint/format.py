@@ -3,11 +3,12 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -16,12 +17,12 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from evtrain.checkpoint import codec
-from evtrain.checkpoint.places import MANIFEST, is_local
+from evtrain.checkpoint.places import MANIFEST, MODEL, STATE, TRAINED, is_local
 from evtrain.errors import CheckpointError, DamagedCheckpointError, describe
+from evtrain.loop.monitor import Mode, rank
 from evtrain.values import Float
 
 FORMAT_VERSION = 1
-MODEL, TRAINED, STATE = "model.pt", "trained.pt", "state.pt"
 MAX_MANIFEST_BYTES = 16 << 20
 _BLOCK_BYTES = 8 << 20
 
@@ -35,17 +36,17 @@ class FileEntry(BaseModel):
 
 class Score(BaseModel):
     monitor: str
-    mode: Literal["min", "max"]
+    mode: Mode
     value: float
 
     @property
     def rank(self) -> float:
-        return self.value if self.mode == "min" else -self.value
+        return rank(self.value, self.mode)
 
 
 class Manifest(BaseModel):
     format: Literal["evtrain"] = "evtrain"
-    format_version: Literal[1] = 1
+    format_version: int = FORMAT_VERSION
     run_id: str = ""
     epoch: int
     iter: int
@@ -94,26 +95,23 @@ def saver_of(content: Any) -> Writer:
     return save
 
 
-def write(
-    folder: Path, manifest: Manifest, writers: Mapping[str, Writer], abandoned: threading.Event
-) -> Manifest:
-    """Fill `folder`, the manifest last. Returns the manifest with its checksums."""
+def write(path: Path, writer: Writer, abandoned: threading.Event) -> FileEntry:
+    with path.open("wb") as file:
+        hashing: Any = _Hashing(file, abandoned)
+        writer(hashing)
+        if is_local(path):
+            file.flush()
+            os.fsync(file.fileno())
+    return FileEntry(bytes=hashing.size, sha256=hashing.hash.hexdigest())
 
-    def write_file(name: str, writer: Writer) -> FileEntry:
-        with (folder / name).open("wb") as file:
-            hashing: Any = _Hashing(file, abandoned)
-            writer(hashing)
-            if is_local(folder):
-                file.flush()
-                os.fsync(file.fileno())
-        return FileEntry(bytes=hashing.size, sha256=hashing.hash.hexdigest())
 
-    files = {name: write_file(name, writer) for name, writer in writers.items()}
-    manifest = manifest.model_copy(update={"files": files})
+def seal(folder: Path, manifest: Manifest, abandoned: threading.Event) -> Manifest:
+    """Write the manifest, once the files are there. Returns it with its own checksum."""
     fields = manifest.model_dump(mode="json")
-    manifest.sha256 = fields["sha256"] = _checksum(fields)
-    write_file(MANIFEST, lambda file: file.write(json.dumps(fields, indent=2).encode()))
-    return manifest
+    fields["sha256"] = _checksum(fields)
+    text = json.dumps(fields, indent=2).encode()
+    write(folder / MANIFEST, lambda file: file.write(text), abandoned)
+    return Manifest.model_validate(fields)
 
 
 @dataclass(frozen=True)
@@ -122,6 +120,21 @@ class Saved:
 
     path: Path
     manifest: Manifest
+
+    @property
+    def rank(self) -> float:
+        return self.manifest.score.rank if self.manifest.score else math.inf
+
+    def check_sizes(self) -> None:
+        """Finds a lost or truncated file without reading any."""
+        for name, entry in self.manifest.files.items():
+            with _opened(self.path, name) as file:
+                self._check_size(name, entry, file)
+
+    def _check_size(self, name: str, entry: FileEntry, file: IO[bytes]) -> None:
+        if (size := file.seek(0, os.SEEK_END)) != entry.bytes:
+            fault = "is truncated" if size < entry.bytes else "has grown"
+            raise _damage(self.path, f"{name} {fault}, to {size:,} of {entry.bytes:,} bytes")
 
     @classmethod
     def at(cls, path: Path) -> "Saved":
@@ -159,9 +172,7 @@ class Saved:
             if not is_local(self.path):  # or it would be fetched twice
                 remote, file = file, scope.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(remote, file, _BLOCK_BYTES)
-            if (size := file.seek(0, os.SEEK_END)) != entry.bytes:
-                fault = "is truncated" if size < entry.bytes else "has grown"
-                raise _damage(self.path, f"{name} {fault}, to {size:,} of {entry.bytes:,} bytes")
+            self._check_size(name, entry, file)
             file.seek(0)
             if hashlib.file_digest(file, "sha256").hexdigest() != entry.sha256:
                 raise _damage(self.path, f"{name} does not match its checksum")

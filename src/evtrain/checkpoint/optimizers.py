@@ -1,6 +1,7 @@
 """Restoring optimizers. Torch matches state to parameters by position; this does it by name."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -55,40 +56,38 @@ def _restores_rates(state: dict[str, Any], without: set[str]) -> bool:
 
 
 def load_optimizers(
-    run: Run, state: dict[str, Any], without: set[str], final: bool, undo: contextlib.ExitStack
+    run: Run,
+    state: dict[str, Any],
+    weights: Mapping[str, Any],
+    without: set[str],
+    final: bool,
+    undo: contextlib.ExitStack,
 ) -> None:
     """Groups that a hook added are added again, but only if `final`: until then the hook may."""
     assert run.optimization is not None
     live, scales = live_state(run.model), run.optimization.scales
-    groups, restores_rates = (
-        name_parameters(run.optimizers, live)[0],
-        _restores_rates(state, without),
-    )
-    for name, optimizer in run.optimizers.items():
-        if "optimizer" in without and not restores_rates:
-            continue
+    groups = name_parameters(run.optimizers, live)[0]
+    restores_state, restores_rates = "optimizer" not in without, _restores_rates(state, without)
+    for name, optimizer in run.optimizers.items() if restores_state or restores_rates else ():
         saved, about = state["optimizers"][name], state["optimized"][name]
-        added = [] if "optimizer" in without else about["groups"][len(groups[name]) :]
+        added = about["groups"][len(groups[name]) :]
         if added and not final:
             continue
-        undo.callback(vars(optimizer).update, dict(vars(optimizer)))
+        undo.callback(_put_back, optimizer, optimizer.state_dict())
         undo.callback(scales.__setitem__, optimizer, scales[optimizer])
-        optimizer.param_groups = [dict(group) for group in optimizer.param_groups]
         try:
             for names in added:
                 optimizer.add_param_group({"params": [live[each] for each in names]})
             own = [dict(group) for group in optimizer.param_groups]
-            if "optimizer" not in without:
-                _load(optimizer, saved, about["groups"], groups[name] + added)
+            if restores_state:
+                _load(optimizer, saved, about["groups"], groups[name] + added, weights)
         except Exception as error:
             problem = f"{type(optimizer).__name__} refuses its saved state. {describe(error)}"
             raise CheckpointError(problem) from error
-        for group, before, loaded in zip(
-            optimizer.param_groups, own, saved["param_groups"], strict=False
-        ):
-            rates = loaded if restores_rates else before
+        rates = saved["param_groups"] if restores_rates else own
+        for group, before, source in zip(optimizer.param_groups, own, rates, strict=True):
             group.update({key: value for key, value in before.items() if key not in group})
-            group.update({key: value for key, value in rates.items() if "lr" in key.split("_")})
+            group.update({key: value for key, value in source.items() if "lr" in key.split("_")})
             if isinstance(before["lr"], Tensor) and isinstance(group["lr"], Tensor):
                 group["lr"] = group["lr"].to(before["lr"].device)
         if restores_rates:
@@ -96,11 +95,30 @@ def load_optimizers(
         run.optimization.first_groups[name] = about["first_groups"]
 
 
+def _put_back(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    del optimizer.param_groups[len(state["param_groups"]) :]
+    optimizer.load_state_dict(state)
+
+
 def _load(
-    optimizer: Optimizer, saved: dict[str, Any], there: list[list[str]], here: list[list[str]]
+    optimizer: Optimizer,
+    saved: dict[str, Any],
+    there: list[list[str]],
+    here: list[list[str]],
+    weights: Mapping[str, Any],
 ) -> None:
-    groups = []
+    numbers, groups = dict[str, int](), []
     for group, saved_names, names in zip(saved["param_groups"], there, here, strict=True):
-        numbers = dict(zip(saved_names, group["params"], strict=True))
+        numbers.update(zip(saved_names, group["params"], strict=True))
         groups.append({**group, "params": [numbers[name] for name in names]})
     optimizer.load_state_dict({**saved, "param_groups": groups})
+    # Torch has cast all state to its parameter's type, which would round fp32 master weights.
+    for group, names in zip(optimizer.param_groups, here, strict=True):
+        for parameter, name in zip(group["params"], names, strict=True):
+            values = saved["state"].get(numbers[name])
+            if isinstance(values, dict) and weights.get(name, parameter).dtype == parameter.dtype:
+                loaded = optimizer.state[parameter]
+                for key, value in values.items():
+                    own = loaded.get(key)
+                    if type(value) is Tensor and type(own) is Tensor and own.dtype != value.dtype:
+                        loaded[key] = value.to(own.device)

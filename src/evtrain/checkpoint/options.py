@@ -1,20 +1,16 @@
 """`ev.Checkpoint`: what to save, when and where."""
 
 import os
+import weakref
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
-from torch import nn
-
-from evtrain.bus.routes import check_inline
 from evtrain.checkpoint import places
-from evtrain.checkpoint.contents import Include
 from evtrain.checkpoint.restoring import Resumption
 from evtrain.checkpoint.saving import Saving
+from evtrain.checkpoint.selection import Selection, parse_include
 from evtrain.checkpoint.shelf import Shelf
-from evtrain.errors import ConfigurationError, some
+from evtrain.errors import ConfigurationError
 from evtrain.loop.monitor import Mode, Monitor, check_mode
 from evtrain.loop.run import Run
 from evtrain.loop.session import Session
@@ -59,9 +55,11 @@ class Checkpoint:
         self.include = include
         self.directory = None if directory is None else places.locate(directory)
         self.ranking = None if monitor is None else Monitor(monitor, mode, "Checkpoint")
-        self.selection = None if include is None else _selection(include)
+        self._includes = None if include is None else parse_include(include)
         self._shelf: Shelf | None = None
-        self._owner: Run | None = None
+        # By run, because one instance may be given to several trainers.
+        self.shelves = weakref.WeakKeyDictionary[Run, Shelf]()
+        self._selections = weakref.WeakKeyDictionary[Run, Selection]()
 
     @property
     def last_path(self) -> Path | None:
@@ -71,47 +69,23 @@ class Checkpoint:
     def best_path(self) -> Path | None:
         return self._shelf.best if self._shelf else None
 
-    def serves(self, run: Run) -> bool:
-        """Whether the paths are of this run. One instance may be given to several trainers."""
-        return self._owner is run
-
     def attach(
         self, session: Session, directory: Path, resumption: Resumption | None, log: object
     ) -> None:
         """Become the saver of one fit. The resumption is applied once nothing can refuse it."""
-        run, shelf = session.run, self._shelf
+        run, shelf = session.run, self.shelves.get(session.run)
         if self.ranking:
             self.ranking.check_stage(session)
-        if self.selection is not None:
-            state = live_state(run.model)
-            if not any(self.selection(name, value) for name, value in state.items()):
-                raise ConfigurationError(
-                    f"Checkpoint(include={self.include!r}) picks none of the model's weights, "
-                    f"which are {some(list(state))}."
-                )
-        if resumption or not shelf or shelf.directory != directory or not self.serves(run):
+        if self._includes is not None and run not in self._selections:
+            self._selections[run] = Selection(self._includes, live_state(run.model))
+        if resumption or not shelf or shelf.directory != directory:
             origin = resumption.saved if resumption else None
             shelf = Shelf(directory, self.keep, self.ranking, origin)
             places.check_writable(directory)
             if resumption:
                 resumption.apply()
+                shelf.open()
             if resumption or not run.iter:
                 shelf.revision = run.revision
-        self._shelf, self._owner = shelf, run
-        session.control.saver = Saving(self, session, shelf, log)
-
-
-def _selection(include: Any) -> Include:
-    if callable(include):
-        check_inline(include, "Checkpoint's include", "name")
-        return lambda name, value: bool(include(name))
-    if include == "trainable":
-        return lambda name, value: isinstance(value, nn.Parameter) and value.requires_grad
-    given = list(include) if isinstance(include, list | tuple | set) else [include]
-    if not all(isinstance(pattern, str) for pattern in given):
-        raise ConfigurationError(
-            f'Checkpoint(include={include!r}) must be "trainable", patterns such as "*lora_*", '
-            "or a function of a weight's name."
-        )
-    patterns = [each for name in given for each in (name, f"{name.removesuffix('.')}.*")]
-    return lambda name, value: any(fnmatchcase(name, pattern) for pattern in patterns)
+        self._shelf = self.shelves[run] = shelf
+        session.control.saver = Saving(self, session, shelf, self._selections.get(run), log)

@@ -6,9 +6,12 @@ it is written last and removed first, and a folder without one does not count.
 
 import contextlib
 import itertools
+import logging
 import os
 import re
 import shutil
+import stat
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,12 +20,13 @@ from upath import UPath
 
 from evtrain.errors import CheckpointError, ConfigurationError, EvtrainError, describe
 
-MANIFEST = "manifest.json"
+logger = logging.getLogger("evtrain")
+
+MANIFEST, MODEL, TRAINED, STATE = "manifest.json", "model.pt", "trained.pt", "state.pt"
 SET_ASIDE = "set-aside"
 
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
-_LEFTOVER = re.compile(r"\.step-[\d.]+\.(partial|old)")
-_FILES = {"model.pt", "trained.pt", "state.pt"}
+_LEFTOVER = re.compile(r"\.step-[\d.]+(-\w+)?\.(partial|old)")
 
 
 def locate(where: Any) -> Path:
@@ -33,6 +37,8 @@ def locate(where: Any) -> Path:
         try:
             remote: Any = UPath(where)
             if remote.protocol not in ("", "file", "local"):
+                if re.search(r"[*?[]", remote.path):
+                    raise ValueError("fsspec would read its *, ? or [ as a pattern.")
                 remote.fs  # noqa: B018  # imports the driver, which may be missing
                 return remote  # type: ignore[no-any-return]
         except (ImportError, ValueError) as error:
@@ -89,11 +95,13 @@ def listing(directory: Path) -> list[Path]:
 
 def check_writable(directory: Path) -> None:
     """Better to fail now than at the first save."""
-    if not is_local(directory):
-        with reaching(directory):
-            _make(directory)
-            (directory / ".probe").write_bytes(b"evtrain")
-            (directory / ".probe").unlink()
+    with reaching(directory):
+        _make(directory)
+        (directory / ".probe").write_bytes(b"evtrain")
+        (directory / ".probe").unlink()
+        if is_local(directory):
+            with contextlib.suppress(PermissionError):
+                _sync(directory.parent)
 
 
 def _make(folder: Path) -> None:
@@ -112,20 +120,21 @@ def committing(destination: Path) -> Iterator[Path]:
             yield destination
         except BaseException:
             with contextlib.suppress(Exception):  # the next sweep gets it
-                remove(destination)
+                _remove(destination)
             raise
         return
-    staging = destination.with_name(f".{destination.name}.partial")
-    if not destination.parent.exists():
-        destination.parent.mkdir(parents=True)
-        _sync(destination.parent.parent)
-    staging.mkdir()
+    staging = _hidden(destination, "partial")
+    staging.mkdir(parents=True)
     try:
         yield staging
         _sync(staging)
         rename(staging, destination)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _hidden(folder: Path, suffix: str) -> Path:
+    return folder.with_name(f".{folder.name}-{uuid.uuid4().hex[:8]}.{suffix}")
 
 
 def rename(folder: Path, destination: Path) -> None:
@@ -142,7 +151,7 @@ def _sync(folder: Path) -> None:
             os.close(descriptor)
 
 
-def remove(folder: Path) -> None:
+def _remove(folder: Path) -> None:
     with contextlib.suppress(FileNotFoundError):  # the user may have moved it away
         if isinstance(folder, UPath):
             (folder / MANIFEST).unlink(missing_ok=True)
@@ -150,7 +159,21 @@ def remove(folder: Path) -> None:
         elif folder.is_symlink():
             folder.unlink()
         else:
-            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
+            shutil.rmtree(folder.rename(_hidden(folder, "old")))
+
+
+def discard(folder: Path) -> bool:
+    """Remove a checkpoint if that can be done. The run goes on either way."""
+    try:
+        if not _is_ours(folder):
+            raise PermissionError("it holds other files too")
+        if is_local(folder) and folder.exists() and not folder.stat().st_mode & stat.S_IWUSR:
+            raise PermissionError("it is read-only")
+        _remove(folder)
+    except OSError as error:
+        logger.warning("The old checkpoint %s is not removed: %s.", folder, error)
+        return False
+    return True
 
 
 def set_aside(folder: Path) -> Path:
@@ -162,7 +185,7 @@ def set_aside(folder: Path) -> Path:
         _make(target)
         for file in sorted(children(folder), key=lambda file: file.name == MANIFEST):
             folder.fs.mv(f"{folder.path}/{file.name}", f"{target.path}/{file.name}")
-        remove(folder)
+        _remove(folder)
     else:
         _make(target.parent)
         folder.rename(target)
@@ -174,10 +197,11 @@ def sweep(directory: Path) -> None:
     committed = {path.name for path in listing(directory)}
     for path in children(directory):
         if _LEFTOVER.fullmatch(path.name) and is_local(path):
-            shutil.rmtree(path)
-        elif _NAME.fullmatch(path.name) and path.name not in committed and _is_ours(path):
-            remove(path)
+            shutil.rmtree(path, ignore_errors=True)
+        elif _NAME.fullmatch(path.name) and path.name not in committed:
+            discard(path)
 
 
 def _is_ours(folder: Path) -> bool:
-    return {file.name for file in children(folder)} <= _FILES
+    names = {file.name for file in children(folder) if not file.name.startswith(".")}
+    return names <= {MANIFEST, MODEL, TRAINED, STATE}

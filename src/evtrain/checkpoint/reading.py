@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from evtrain.checkpoint import places
-from evtrain.checkpoint.format import MODEL, TRAINED, Saved
+from evtrain.checkpoint.format import Saved
+from evtrain.checkpoint.places import MANIFEST, MODEL, TRAINED
 from evtrain.errors import CheckpointError, DamagedCheckpointError
 
 logger = logging.getLogger("evtrain")
 
 T = TypeVar("T")
+
+_ATTEMPTS = 5
 
 
 def load_weights(path: str | os.PathLike[str], *, best: bool = False) -> dict[str, Any]:
@@ -34,17 +37,22 @@ def read(path: Path, load: Callable[[Saved], T], best: bool = False) -> T:
     """`load` the checkpoint at `path`, or the newest or best that it holds."""
     with places.reaching(path):
         names = {child.name for child in places.children(path)}
-        if names & {places.MANIFEST, MODEL}:
-            if places.MANIFEST not in names and not path.name.startswith("step-"):
-                raise _foreign(path, f"it has no {places.MANIFEST}")
+        directory = path / "checkpoints" if "checkpoints" in names else path
+        if found := places.listing(directory):
+            for _ in range(_ATTEMPTS):  # a live run may remove the one that is being read
+                try:
+                    return load(best_of(found)) if best else newest_whole(found, load)
+                except CheckpointError:
+                    if found == (found := places.listing(directory)):
+                        raise
+            raise CheckpointError(f"The checkpoints in {path} change faster than they are read.")
+        if MANIFEST in names or (names and path.name.startswith("step-")):
             return load(Saved.at(path))
-        if found := places.listing(path / "checkpoints" if "checkpoints" in names else path):
-            return load(best_of(found)) if best else newest_whole(found, load)
         if not path.exists():
             raise CheckpointError(f"There is no checkpoint at {path}: it does not exist.")
         if not path.is_file():
-            raise _foreign(path, f"it has no {places.MANIFEST}, and holds no step-* folder")
-        if (path.parent / places.MANIFEST).exists():
+            raise _foreign(path, f"it has no {MANIFEST}, and holds no step-* folder")
+        if (path.parent / MANIFEST).exists():
             raise CheckpointError(f"A checkpoint is a folder. Pass {path.parent}, not its file.")
         raise _foreign(path, "it is a file, and not a folder")
 
@@ -75,21 +83,27 @@ def readable(found: Iterable[Path]) -> list[Saved]:
     saved = []
     for path in found:
         try:
-            saved.append(Saved.at(path))
+            if (each := Saved.at(path)).manifest.score:
+                each.check_sizes()
+            saved.append(each)
         except DamagedCheckpointError as error:
             logger.warning("%s It is left out of the ranking, and is not removed.", error)
     return saved
 
 
+def ranked(saved: Iterable[Saved], monitor: str, mode: str) -> list[Saved]:
+    """Those with a score by this metric, the best first. Of equals, the earlier step."""
+    scores = ((each.manifest.score, each) for each in saved)
+    alike = [each for by, each in scores if by and (by.monitor, by.mode) == (monitor, mode)]
+    return sorted(alike, key=lambda each: each.rank)
+
+
 def best_of(found: list[Path]) -> Saved:
     """By the metric that the newest scored one was ranked by."""
-    scores = [(each.manifest.score, each) for each in readable(found)]
-    ranked = [(score, each) for score, each in scores if score is not None]
-    if not ranked:
-        raise CheckpointError(
-            f"No checkpoint in {found[0].parent} has a score, so none is the best. Train with "
-            '`checkpoint=ev.Checkpoint(monitor="val/loss")`, or load "last".'
-        )
-    by = ranked[-1][0].monitor, ranked[-1][0].mode
-    alike = [pair for pair in ranked if (pair[0].monitor, pair[0].mode) == by]
-    return min(alike, key=lambda pair: pair[0].rank)[1]
+    saved = readable(found)
+    if scores := [each.manifest.score for each in saved if each.manifest.score]:
+        return ranked(saved, scores[-1].monitor, scores[-1].mode)[0]
+    raise CheckpointError(
+        f"No checkpoint in {found[0].parent} has a score, so none is the best. Train with "
+        '`checkpoint=ev.Checkpoint(monitor="val/loss")`, or load "last".'
+    )

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from evtrain.checkpoint.contents import is_scheduler, name_parameters, scheduler_state
-from evtrain.checkpoint.format import MODEL, STATE, TRAINED, Saved
+from evtrain.checkpoint.contents import name_parameters
+from evtrain.checkpoint.format import Saved
 from evtrain.checkpoint.optimizers import check_optimizers, load_optimizers
+from evtrain.checkpoint.places import MODEL, STATE, TRAINED
+from evtrain.checkpoint.schedulers import load_scheduler, scheduler_state
 from evtrain.device import rng
 from evtrain.errors import CheckpointError, ConfigurationError, describe, some, suggest
 from evtrain.events import BeforeRun, BeforeTrain, BeforeTrainEpoch
 from evtrain.loop.session import Session
-from evtrain.loop.weights import live_state, plain_naming
+from evtrain.loop.weights import live_state, own_state, plain_naming
 
 logger = logging.getLogger("evtrain")
 
@@ -55,7 +57,7 @@ def check_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> N
 
 def load_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> None:
     """Buffers go first, and can be put back: only their modules know which shapes will do."""
-    live, plain = model.state_dict(keep_vars=True), plain_naming(model)
+    live, plain = own_state(model), plain_naming(model)
     versions = getattr(weights, "_metadata", {})
 
     def load(source: Mapping[str, Any], names: list[str]) -> None:
@@ -163,21 +165,12 @@ class Resumption:
             for index, schedule in enumerate(run.optimization.schedules):
                 if "scheduler" not in without:
                     each, saved = schedule.scheduler, state["schedulers"][index]
-                    loader = partial(_load_scheduler, each)
+                    loader = partial(load_scheduler, each)
                     load(type(each).__name__, loader, saved, scheduler_state(each))
-            load_optimizers(run, state, without, final, undo)
+            load_optimizers(run, state, self._weights, without, final, undo)
             load_model(run.model, self.saved, self._weights)
             undo.pop_all()
         with torch.no_grad():
             for name, each in name_parameters(run.optimizers, live_state(run.model))[1].items():
                 if name in state["outside"] and state["outside"][name].shape == each.shape:
                     each.copy_(state["outside"][name])
-
-
-def _load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
-    if hasattr(scheduler, "load_state_dict"):
-        live = scheduler.state_dict()
-        inner = {name: each for name, each in live.items() if is_scheduler(each)}
-        for name, each in inner.items():
-            _load_scheduler(each, saved[name])
-        scheduler.load_state_dict({**live, **saved, **inner})

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from evtrain.checkpoint import codec, contents
-from evtrain.checkpoint.format import MODEL, TRAINED, Manifest, Score, saver_of
+from evtrain.checkpoint.format import Manifest, Score, saver_of
+from evtrain.checkpoint.places import MODEL, TRAINED
+from evtrain.checkpoint.selection import Selection
 from evtrain.checkpoint.shelf import Shelf
 from evtrain.checkpoint.snapshot import Snapshot, Snapshotter
 from evtrain.device.backends import Fence
@@ -38,20 +40,23 @@ class Saving:
     `log` is a subscriber that should have written its part before a checkpoint counts.
     """
 
-    def __init__(self, options: "Checkpoint", session: Session, shelf: Shelf, log: object) -> None:
+    def __init__(
+        self,
+        options: "Checkpoint",
+        session: Session,
+        shelf: Shelf,
+        selection: Selection | None,
+        log: object,
+    ) -> None:
         self._epoch, self._validations = session.run.epoch, session.run.validations
         self._options, self._shelf, self._log = options, shelf, log
-        self._session, self._run = session, session.run
+        self._session, self._run, self._selection = session, session.run, selection
+        self._guards: list[Any] = []
         self._snapshotter = Snapshotter(session.device)
         self._writer: threading.Thread | None = None
         self._abandoned = threading.Event()
         self._rehearsed = False
         self._plan_next()
-        assert self._run.optimization is not None
-        schedulers = [
-            contents.scheduler_state(s.scheduler) for s in self._run.optimization.schedules
-        ]
-        codec.encode(schedulers, id, ("The schedulers' state",))
         # A finite loss can have a NaN gradient. What begins as infinite (a mask) is no concern.
         weights = live_state(self._run.model).items()
         parameters = ((name, x) for name, x in weights if isinstance(x, torch.nn.Parameter))
@@ -63,17 +68,24 @@ class Saving:
         self._next_time = math.inf if minutes is None else time.monotonic() + 60 * minutes
 
     def save_if_due(self) -> None:
-        run, monitor, score = self._run, self._options.ranking, None
-        epoch_ended, validated = run.epoch != self._epoch, run.validations != self._validations
-        if epoch_ended or validated:
-            self._epoch, self._validations = run.epoch, run.validations
-            if monitor and (validated if monitor.needs_validation else epoch_ended):
-                score = self._judge(monitor)
-        on_schedule = run.step >= self._next_step or time.monotonic() >= self._next_time
-        if epoch_ended or on_schedule or score is not None:
-            self.save(score)
+        run = self._run
+        if (run.epoch, run.validations) != (self._epoch, self._validations):
+            epoch_ended, score = run.epoch != self._epoch, self._new_score()
+            if epoch_ended or score is not None:
+                self._save(score)
+                return
+        if run.step >= self._next_step or time.monotonic() >= self._next_time:
+            self._save(None)
         elif not self._rehearsed:
             self._prepare()
+
+    def _new_score(self) -> Score | None:
+        run, monitor = self._run, self._options.ranking
+        epoch_ended, validated = run.epoch != self._epoch, run.validations != self._validations
+        self._epoch, self._validations = run.epoch, run.validations
+        if monitor and (validated if monitor.needs_validation else epoch_ended):
+            return self._judge(monitor)
+        return None
 
     def _judge(self, monitor: Monitor) -> Score | None:
         """The monitored value, if it is among the best."""
@@ -87,7 +99,7 @@ class Saving:
     def _rehearse(self) -> list[Tensor]:
         """What cannot be saved had better fail now than in an hour. Returns the live tensors."""
         tensors = list[Tensor]()
-        for name, state in contents.gather(self._session, self._options.selection).files.items():
+        for name, state in contents.gather(self._session, self._selection).files.items():
             codec.encode(state, tensors.append, (name,))
         return tensors
 
@@ -96,26 +108,45 @@ class Saving:
         self._rehearsed = True
         self._in_background(partial(self._snapshotter.prepare, self._rehearse()))
 
-    def save(self, score: Score | None = None) -> Future[Path]:
+    def save(self) -> Future[Path]:
+        return self._save(self._new_score())
+
+    def _save(self, score: Score | None) -> Future[Path]:
         session, run = self._session, self._run
         self._wait_for_writer()
         session.settle()  # a failed write or a late NaN loss ends the run here
         session.control.read_clock()
-        live = contents.gather(session, self._options.selection)
+        live = contents.gather(session, self._selection)
         counters: Any = {"epoch": run.epoch, "iter": run.iter, "step": run.step}
         manifest = Manifest(**counters, metrics=run.latest, score=score, left_out=live.left_out)
         snapshot = self._snapshotter.take(live.files, live.patient)
         fence = session.device.fence()
         saved = self._in_background(partial(self._write, manifest, snapshot, fence, run.revision))
-        session.finish_copying = partial(self._finish_copying, snapshot)
+        self._guard(snapshot)
         snapshot.urgent.finish()
         self._rehearsed = True
         self._plan_next()
         return saved
 
-    def _finish_copying(self, snapshot: Snapshot) -> None:
-        snapshot.patient.finish()
+    def _guard(self, snapshot: Snapshot) -> None:
+        """Have the optimizers' state copied before anything can change it."""
+
+        def finish_copying() -> None:
+            snapshot.patient.finish()
+            self._unguard()
+
+        self._unguard()
+        self._session.finish_copying = finish_copying
+        self._guards = [  # for an optimizer that is stepped inside the step or the backward pass
+            each.register_step_pre_hook(lambda *_: snapshot.patient.finish())
+            for each in self._run.optimizers.values()
+            if "_optimizer_step_pre_hooks" in vars(each)  # a wrapper may have none of its own
+        ]
+
+    def _unguard(self) -> None:
         self._session.finish_copying = None
+        while self._guards:
+            self._guards.pop().remove()
 
     def _in_background(self, work: Callable[[], T]) -> Future[T]:
         def run() -> None:
@@ -186,7 +217,7 @@ class Saving:
             finally:
                 self._abandoned.set()
                 self._snapshotter.prepares = False
-                self._session.finish_copying = None
+                self._unguard()
                 if self._writer is not None:
                     self._writer.join(_ABANDON_WAIT_S)
                 self._snapshotter = Snapshotter(self._session.device)  # frees the buffers

@@ -14,7 +14,7 @@ from evtrain.values import MAX_NESTING
 Mode = Literal["min_size", "max_size_cycle", "max_size", "sequential"]
 DatasetMode = Literal["min_size", "max_size_cycle"]
 
-_END: Any = object()
+END: Any = object()
 
 
 class Composite(ABC):
@@ -22,13 +22,15 @@ class Composite(ABC):
 
     sources: list[Any]
     labels: list[str]
+    endless = False  # then it goes on from epoch to epoch, as any iterator does
+    own_pass: "Pass"
 
     @abstractmethod
     def combine(self, reading: "Pass") -> Any:
-        """The next batch, or `_END`."""
+        """The next batch, or `END`."""
 
     def __iter__(self) -> "Pass":
-        return Pass(self, self.sources, iter)
+        return self.own_pass if self.endless else Pass(self, self.sources, iter)
 
     def __bool__(self) -> bool:  # or Python would ask for a length that there may not be
         return True
@@ -51,7 +53,7 @@ class Pass(Iterator[Any]):
         self._composite, self._sources, self._open = composite, sources, open
 
     def __next__(self) -> Any:
-        if self.finished or (batch := self._composite.combine(self)) is _END:
+        if self.finished or (batch := self._composite.combine(self)) is END:
             self.finished, self.iterators = True, [None] * len(self._sources)
             raise StopIteration
         self.count += 1
@@ -60,13 +62,13 @@ class Pass(Iterator[Any]):
     def pull(self, index: int) -> Any:
         if (iterator := self.iterators[index]) is None:
             iterator = self.iterators[index] = self._open(self._sources[index])
-        if (batch := next(iterator, _END)) is _END:
+        if (batch := next(iterator, END)) is END:
             self.ended[index], self.iterators[index] = True, None
         return batch
 
     def pull_cycling(self, index: int) -> Any:
         for _ in range(1 if self.iterators[index] is None else 2):
-            if (batch := self.pull(index)) is not _END:
+            if (batch := self.pull(index)) is not END:
                 return batch
         raise ConfigurationError(
             f"Cannot cycle {self._composite.labels[index]}: it is empty, or it is an iterator, "
@@ -83,13 +85,13 @@ class CycleIterator(Composite):
         self.length = math.inf if length is None else length
         if self.length != math.inf and (type(length) is not int or length < 0):
             raise ConfigurationError(f"CycleIterator(length={length!r}) must be a count, or None.")
-        self._own_pass = iter(self)
+        self.endless, self.own_pass = self.length == math.inf, Pass(self, self.sources, iter)
 
     def combine(self, reading: Pass) -> Any:
-        return reading.pull_cycling(0) if reading.count < self.length else _END
+        return reading.pull_cycling(0) if reading.count < self.length else END
 
     def __next__(self) -> Any:
-        return next(self._own_pass)
+        return next(self.own_pass)
 
     def __len__(self) -> Any:
         """Infinity if endless, which `len` refuses with the `TypeError` of anything unsized."""
@@ -113,18 +115,18 @@ class CombinedLoader(Composite):
             check_iterable(source, f"CombinedLoader's {label}")
 
     def combine(self, reading: Pass) -> Any:
-        batches = [_END] * len(self.sources)
+        batches = [END] * len(self.sources)
         for index, ended in enumerate(reading.ended):
             if not ended:
                 batches[index] = reading.pull(index)
-                if self.mode == "min_size" and batches[index] is _END:
-                    return _END
-                if self.mode == "sequential" and batches[index] is not _END:
+                if self.mode == "min_size" and batches[index] is END:
+                    return END
+                if self.mode == "sequential" and batches[index] is not END:
                     break
         if all(reading.ended):
-            return _END
+            return END
         for index, batch in enumerate(batches):
-            if batch is _END:
+            if batch is END:
                 cycles = self.mode == "max_size_cycle"
                 batches[index] = reading.pull_cycling(index) if cycles else None
         return self._tree.build(iter(batches))

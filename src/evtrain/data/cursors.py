@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from evtrain.data.combined import Composite, Pass, is_one_shot
+from evtrain.data.attributes import Attributes
+from evtrain.data.combined import END, Composite, Pass, is_one_shot
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
 
@@ -21,30 +22,27 @@ logger = logging.getLogger("evtrain")
 State = dict[str, Any]
 Progress = Callable[[int, int], None]  # batches read again, and how many there are to read
 
-_END: Any = object()
-
 
 @dataclass
 class Chance:
     """The global generators, and which of them a source has to share with the step."""
 
     generators: rng.Generators
-    shared: set[str] = field(default_factory=set)
+    shared: set[str] = field(default_factory=set)  # the step has been seen to draw from them
+    used: set[str] = field(default_factory=set)  # the source has, after its first batch
     label: str = "data"
     matters: bool = False  # whether any source could be upset by sharing
+    trains: bool = True
 
     @contextlib.contextmanager
-    def noting_draws(self) -> Iterator[None]:
-        unshared = self.generators.keys() - self.shared
-        before = {name: rng.fingerprint(self.generators[name]) for name in unshared}
+    def noting_draws(self, drawn: set[str], names: Set[str]) -> Iterator[None]:
+        before = {name: rng.fingerprint(self.generators[name]) for name in names - drawn}
         yield
-        self.shared.update(n for n in before if rng.fingerprint(self.generators[n]) != before[n])
+        drawn.update(n for n in before if rng.fingerprint(self.generators[n]) != before[n])
 
 
 class Cursor(Iterator[Any]):
     """One source, for a whole run. `begin` starts each pass over it."""
-
-    rewinds = True  # whether a state can be trusted that is from before the latest batches
 
     @property
     @abstractmethod
@@ -84,14 +82,14 @@ class Replayed(Cursor):
     def __init__(self, source: Any, chance: Chance, draws_as_it_goes: bool = True) -> None:
         self.passes = 0
         self.calls = 0  # of `next` in this pass, also those that found the end
-        self.base_seed = 0  # for subclasses that stand in for a `DataLoader`
         self._reopens = not is_one_shot(source)
         self._spent_ahead = 0  # batches of an iterator that are gone, beyond the loaded state
         self._source, self._chance = source, chance
         self._in_memory = isinstance(source, Sequence)
-        exposed = draws_as_it_goes and not self._in_memory
-        self._shared = chance.shared if exposed else set()
-        chance.matters |= exposed
+        self._exposed = draws_as_it_goes and not self._in_memory
+        chance.matters |= self._exposed
+        self._attributes = Attributes(source)
+        self._start_attributes: dict[Any, Any] = {}
         self._iterator: Iterator[Any] | None = None
         self._start: State = {}
         self._first: int | None = None
@@ -109,6 +107,7 @@ class Replayed(Cursor):
         if self._reopens or self._iterator is None:  # an iterator goes on from epoch to epoch
             self.passes += 1
             self._start, self._private = rng.read(self._generators()), {}
+            self._start_attributes = self._attributes.changed()
             self._iterator, self.calls = self._open(), 0
         return self
 
@@ -119,26 +118,35 @@ class Replayed(Cursor):
             batch = next(self._iterator)
             self._first = _digest(batch)
             return batch
-        if not self._shared:
+        if not self._exposed:
             return next(self._iterator)
-        for name in self._shared - self._private.keys():
+        if self.calls.bit_count() > 1:
+            return self._next_apart(self._iterator)
+        with self._chance.noting_draws(self._chance.used, self._chance.generators.keys()):
+            return self._next_apart(self._iterator)
+
+    def _next_apart(self, iterator: Iterator[Any]) -> Any:
+        if not self._chance.shared:
+            return next(iterator)
+        for name in self._chance.shared - self._private.keys():
             state = rng.fingerprint(self._chance.generators[name])
             seed = rng.derive_seed(state, self._chance.label, self.passes)
             self._private[name] = self.calls, seed
         with rng.forked({name: self._chance.generators[name] for name in self._private}):
             self._seed_private()
-            return next(self._iterator)
+            return next(iterator)
 
     def _seed_private(self) -> None:
         for name, (since, seed) in self._private.items():
             if self.calls >= since and (generator := self._chance.generators.get(name)):
-                rng.reseed({name: generator}, seed + self.calls)
+                rng.reseed(generator, name, seed, self.calls)
 
     def state_dict(self) -> State:
         return {
             "passes": self.passes,
             "calls": self.calls,
-            "base_seed": self.base_seed,
+            "attributes": self._attributes.changed(),
+            "start_attributes": self._start_attributes,
             "start": self._start,
             "first": self._first,
             "private": dict(self._private),
@@ -154,26 +162,30 @@ class Replayed(Cursor):
         if not self._reopens and self._iterator is not None and self.calls >= state["calls"]:
             self._spent_ahead = self.calls - state["calls"]
             return
-        self.passes, self.base_seed = state["passes"], state["base_seed"]
+        self.passes, self._start_attributes = state["passes"], state["start_attributes"]
         self._start, self._first = state["start"], state["first"]
         self._private = dict(state["private"])
-        if not (in_pass if self._reopens else self.passes):
-            return
+        if in_pass if self._reopens else self.passes:
+            yield from self._read_again(state["calls"])
+        self._attributes.restore(state["attributes"])
+
+    def _read_again(self, calls: int) -> Iterator[Any]:
         if self._reopens or self._iterator is None:
             self._iterator = None  # its workers go before the new ones come
             rng.restore(self._generators(), self._start)
+            self._attributes.restore(self._start_attributes)
             self._iterator, self.calls = self._open(), 0
-        while self.calls < state["calls"]:
+        while self.calls < calls:
             self.calls += 1
             self._seed_private()
-            batch = next(self._iterator, _END)
-            if batch is _END:
-                self.calls = state["calls"]
+            batch = next(self._iterator, END)
+            if batch is END:
+                self.calls = calls
                 return
             if self.calls == 1 and _digest(batch) != self._first:
                 logger.warning(
                     "The training data does not begin as it did before, so this epoch may repeat "
-                    "or miss samples. Seed its shuffle, or give it state_dict and load_state_dict."
+                    "or miss samples. Seed its shuffle, or give the loader a state_dict."
                 )
             yield batch
 
@@ -193,7 +205,9 @@ def _digest(batch: Any) -> int:
         if isinstance(leaf, int | str):
             seen.append(leaf)
         elif type(leaf) is Tensor and leaf.is_cpu and leaf.layout is torch.strided:
-            seen.append(leaf.flatten()[:16].tolist() if not leaf.is_nested else None)
+            seen.append(
+                None if leaf.is_nested or leaf.is_quantized else leaf.flatten()[:16].tolist()
+            )
 
     map_leaves(batch[:16] if type(batch) is list else batch, note)
     return rng.derive_seed(seen)
@@ -203,7 +217,6 @@ class Stateful(Cursor):
     """A source with a `state_dict` and a `load_state_dict` of its own."""
 
     kind = "stateful"
-    rewinds = False
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -215,19 +228,23 @@ class Stateful(Cursor):
         return self
 
     def __next__(self) -> Any:
-        if self._ended or (batch := next(self._iterator, _END)) is _END:
+        if self._ended or (batch := next(self._iterator, END)) is END:
             self._ended = True
             raise StopIteration
         return batch
 
     def state_dict(self) -> State:
-        # Asked before its first pass, a loader may have no state yet, or start one to have it.
-        own = copy.deepcopy(self._source.state_dict()) if self._begun else None
-        return {"begun": self._begun, "ended": self._ended, "own": own}
+        own = None
+        if self._begun:
+            own = self._source.state_dict()
+        elif not isinstance(self._source, DataLoader):  # torchdata's would start a pass to answer
+            with contextlib.suppress(AttributeError):  # its `__iter__` may make the state
+                own = self._source.state_dict()
+        return {"begun": self._begun, "ended": self._ended, "own": copy.deepcopy(own)}
 
     def load(self, state: State, in_pass: bool, progress: Progress) -> None:
         self._begun, self._ended = state["begun"], state["ended"]
-        if self._begun:
+        if state["own"] is not None:
             self._source.load_state_dict(copy.deepcopy(state["own"]))
             # torchdata's loader keeps a loaded state for its next `iter`, which has to be this.
             if (in_pass and not self._ended) or isinstance(self._source, DataLoader):
@@ -241,16 +258,19 @@ class Combined(Cursor):
     """A `CombinedLoader` or a `CycleIterator`, with a cursor for each of its sources."""
 
     def __init__(self, composite: Composite, parts: list[Cursor]) -> None:
-        self.rewinds = all(part.rewinds for part in parts)
         self._composite, self._parts = composite, parts
-        self.begin()
+        self._pass = self._new_pass()
+
+    def _new_pass(self) -> Pass:
+        return Pass(self._composite, self._parts, lambda part: part.begin())
 
     @property
     def kind(self) -> Any:
         return [part.kind for part in self._parts]
 
     def begin(self) -> Self:
-        self._pass = Pass(self._composite, self._parts, lambda part: part.begin())
+        if not self._composite.endless:
+            self._pass = self._new_pass()
         return self
 
     def __next__(self) -> Any:
@@ -267,11 +287,11 @@ class Combined(Cursor):
         }
 
     def load(self, state: State, in_pass: bool, progress: Progress) -> None:
-        reading = self.begin()._pass
+        reading = self._pass = self._new_pass()
         reading.count, reading.finished = state["count"], state["finished"]
         reading.ended = list(state["ended"])
         for index, part in enumerate(self._parts):
-            is_open = in_pass and state["open"][index]
+            is_open = (in_pass or self._composite.endless) and state["open"][index]
             part.load(state["parts"][index], is_open, progress)
             reading.iterators[index] = part if is_open else None
 

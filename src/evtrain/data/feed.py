@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from evtrain.data.combined import is_loader, is_one_shot
-from evtrain.data.cursors import Chance, Cursor
+from evtrain.data.cursors import Chance, Cursor, State
 from evtrain.data.loaders import cursor_for, keeps_workers
 from evtrain.data.sources import check_iterable, length_of
 from evtrain.device import rng
@@ -30,6 +30,7 @@ class Feed:
         length = length_of(source)
         self.length = self.full_length = None if length in (None, math.inf) else int(length)
         self._cursor: Cursor | None = None
+        self._unread: State = {}
         self.limit = self._count(limit)
         if self.limit is not None and self.length is not None:
             self.length = min(self.length, self.limit)
@@ -59,7 +60,9 @@ class Feed:
     def forget_between_passes(self, device: torch.device) -> None:
         """Keep persistent workers from carrying random state over, which no resume could match."""
         if keeps_workers(self.source):
-            self._cursor = cursor_for(self.source, Chance(rng.global_generators(device)))
+            self._cursor = cursor_for(
+                self.source, Chance(rng.global_generators(device), trains=False)
+            )
             self._unread = self._cursor.state_dict()
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ loaded before it. Seeding each batch removes that, and lets a resumed run skip b
 The rebuilt loader draws from the global generators exactly what the original would.
 """
 
+import dataclasses
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from evtrain.data.combined import Composite
 from evtrain.data.cursors import Chance, Combined, Cursor, Progress, Replayed, State, Stateful
+from evtrain.data.sources import takes_epoch
 from evtrain.device import rng
 
 # These have drawn all that they draw from a global generator by their first index.
@@ -34,7 +36,6 @@ _CARRIED_OVER = (
     "timeout",
     "multiprocessing_context",
     "prefetch_factor",
-    "persistent_workers",
     "in_order",
 )
 
@@ -46,7 +47,7 @@ def cursor_for(source: Any, chance: Chance) -> Cursor:
         parts = []
         for index, part in enumerate(source.sources):  # any of them may draw what another does
             shared = chance.shared if len(source.sources) == 1 else set(chance.generators)
-            own = Chance(chance.generators, shared, f"{chance.label}.{index}")
+            own = dataclasses.replace(chance, shared=shared, label=f"{chance.label}.{index}")
             parts.append(cursor_for(part, own))
             chance.matters |= own.matters
         return Combined(source, parts)
@@ -73,7 +74,25 @@ def keeps_workers(source: Any) -> bool:
     return _is_ordinary(source) and source.persistent_workers
 
 
+def _index_sampler(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _may_persist(loader: DataLoader[Any]) -> bool:
+    """Running workers would never hear of a new epoch, while those of a resumed run would."""
+    return loader.persistent_workers and not takes_epoch(loader.dataset)
+
+
 class _LoaderPass(Replayed):
+    base_seed = 0
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "base_seed": self.base_seed}
+
+    def replay(self, state: State, in_pass: bool) -> Iterator[Any]:
+        self.base_seed = state.get("base_seed", 0)
+        return super().replay(state, in_pass)
+
     def _draw_base_seed(self) -> bool:
         """As `iter(loader)` does whenever it does not find its workers running."""
         loader = self._source
@@ -88,7 +107,9 @@ class _LoaderPass(Replayed):
         return DataLoader(
             dataset,
             worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
-            generator=torch.Generator().manual_seed(self.base_seed),
+            # Validation's workers start in another pass after a resume, with another base seed.
+            generator=torch.Generator().manual_seed(self.base_seed if self._chance.trains else 0),
+            persistent_workers=_may_persist(loader),
             **{name: getattr(loader, name) for name in _CARRIED_OVER},
             **options,
         )
@@ -99,7 +120,7 @@ class _Order(_LoaderPass):
 
     def _open(self) -> Any:
         loader = self._source
-        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler = _index_sampler(loader)
         indices = iter(sampler)
         return iter(sampler) if self._draw_base_seed() and loader.num_workers else indices
 
@@ -110,7 +131,7 @@ class Indexed(Cursor):
     kind = "indexed"
 
     def __init__(self, loader: DataLoader[Any], chance: Chance) -> None:
-        sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler = _index_sampler(loader)
         if type(sampler) is torch_data.BatchSampler:
             sampler = sampler.sampler
         self._own_sampler = type(sampler) not in _TORCH_SAMPLERS
@@ -136,13 +157,14 @@ class Indexed(Cursor):
         loader = self._loader
         if not self._ahead:
             self._ahead.append(next(self._order))
-        if self._rebuilt is None or not loader.persistent_workers:
+        if self._rebuilt is None or not _may_persist(loader):
             tickets = _Reiterable(self._tickets)
             options = {"sampler": tickets, "batch_size": None, "collate_fn": _unchanged}
             self._rebuilt = self._order.rebuilt(_Batches(loader), **options)
         self._batches = iter(self._rebuilt)
         if self._own_sampler and not loader.num_workers and not self._taken:
-            with self._chance.noting_draws():  # the dataset's, which come between the sampler's
+            chance = self._chance  # the dataset's draws come between the sampler's
+            with chance.noting_draws(chance.shared, chance.generators.keys()):
                 return next(self._batches)
         return next(self._batches)
 
@@ -207,10 +229,11 @@ class _StandIn(Dataset[Any]):
         self._collate = loader.collate_fn
 
     @functools.cached_property
-    def _generators(self) -> rng.Generators:
-        """Looked for in the worker, where `worker_init_fn` may have made some."""
-        own = rng.data_generators([self.dataset, self._collate])
-        return {**rng.global_generators(torch.device("cpu")), **own}
+    def _generators(self) -> list[tuple[str, bytes, rng.Generator]]:
+        """With their first states. Looked for in the worker, after its `worker_init_fn`."""
+        found = rng.global_generators(torch.device("cpu"))
+        found |= rng.data_generators([self.dataset, self._collate])
+        return [(name, rng.fingerprint(each), each) for name, each in found.items()]
 
 
 class _Batches(_StandIn):
@@ -218,10 +241,17 @@ class _Batches(_StandIn):
         super().__init__(loader)
         self._batched = loader.batch_sampler is not None
 
+    @functools.cached_property
+    def _labelled(self) -> list[tuple[str, rng.Generator]]:
+        """Generators that began equal, as for an image and its mask, stay equal."""
+        labels: dict[bytes, str] = {}
+        return [(labels.setdefault(start, name), each) for name, start, each in self._generators]
+
     def __getitem__(self, ticket: tuple[int | None, Any]) -> Any:
         (seed, indices), dataset = ticket, self.dataset
         if seed is not None:
-            rng.reseed(self._generators, seed)
+            for label, generator in self._labelled:
+                rng.reseed(generator, label, seed)
         if not self._batched:
             return self._collate(dataset[indices])
         if fetch := getattr(dataset, "__getitems__", None):
@@ -235,9 +265,9 @@ class _Stream(_StandIn, IterableDataset[Any]):
         self.seed = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
 
     def __iter__(self) -> Any:
-        worker = get_worker_info()
-        assert worker is not None
-        rng.reseed(self._generators, int(self.seed) + worker.id)
+        # Workers that began with one seed must stay agreed: each takes its share of one shuffle.
+        for _, start, generator in self._generators:
+            rng.reseed(generator, start, int(self.seed))
         return iter(self.dataset)
 
 

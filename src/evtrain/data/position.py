@@ -12,6 +12,7 @@ from torch import Tensor
 from evtrain.data.cursors import Chance, Cursor, Progress, State
 from evtrain.data.feed import Feed
 from evtrain.data.loaders import cursor_for
+from evtrain.data.sources import length_of
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
 
@@ -39,17 +40,17 @@ class Position:
         """Read `feed` from now on. Says whether it can be the data that the epoch was reading."""
         self.chance.generators = rng.global_generators(device)
         same = self._following and feed.source is self._feed.source
-        if self._following and done and not same:
-            self._pending = self.state_dict(done)
-            if feed.full_length is None and feed.dataset is not self._feed.dataset:
-                self._pending = None
+        if self._following and not same:
+            other_stream = feed.full_length is None and feed.dataset is not self._feed.dataset
+            self._pending = self.state_dict(done) if done and not other_stream else None
         if not same:
-            self._cursor, self._taken = cursor_for(feed.source, self.chance), 0
+            self._cursor, self._taken, self._anchor = cursor_for(feed.source, self.chance), 0, {}
         self._feed, self._following = feed, True
-        if self._pending is not None and self._pending["length"] != feed.full_length:
+        if done and self._pending is not None and self._pending["length"] != length_of(feed.source):
             self._pending, same = None, False
         if done and not same and self._pending is None:
             logger.warning("The training data is not what it was, so the epoch begins anew.")
+            self.end_epoch()
             return False
         return True
 
@@ -77,26 +78,33 @@ class Position:
         """At the end of a fit. The pass stays open for the next, unless it may own workers."""
         has_workers = bool(multiprocessing.active_children())
         try:
-            if done and (has_workers or self._taken != done):
+            if has_workers or self._is_ahead(done):
                 self._pending = self.state_dict(done)
         finally:
             if has_workers:
                 self._cursor.close()
 
+    def end_epoch(self) -> None:
+        self._taken = 0
+
+    def _is_ahead(self, done: int) -> bool:
+        return self._taken != done and bool(self._anchor)
+
     def state_dict(self, done: int) -> State:
         if self._pending is not None:
             return self._pending
-        if done and self._taken != done and self._cursor.rewinds:
+        if self._is_ahead(done):
             return {**self._anchor, "skip": done - self._anchor["done"]}
         return {**self._state_now(), "done": done}
 
     def _state_now(self) -> State:
         return {
-            "length": self._feed.full_length,
+            "length": length_of(self._feed.source),
             "kind": self._cursor.kind,
             "cursor": self._cursor.state_dict(),
             "generators": rng.read(rng.data_generators(self._feed.source)),
             "shared": sorted(self.chance.shared),
+            "used": sorted(self.chance.used),
             "done": 0,
             "skip": 0,
             "random": {},
@@ -114,6 +122,7 @@ class Position:
             return
         cursor, done, skip = self._cursor, state["done"], state["skip"]
         self.chance.shared.update(self.chance.generators.keys() & state["shared"])
+        self.chance.used.update(self.chance.generators.keys() & state["used"])
         if state["kind"] == cursor.kind:
             cursor.load(state["cursor"], done > 0, progress)
             rng.restore(rng.data_generators(self._feed.source), state["generators"])

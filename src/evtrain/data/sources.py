@@ -1,5 +1,6 @@
 """What can be asked of any source of batches."""
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -28,11 +29,24 @@ def length_of(source: Any) -> float | None:
     return length if length == math.inf else int(length)
 
 
+def parts_of(source: Any) -> dict[str, Any]:
+    """A source, and what decides its order if it is a loader. Each comes once, by its role."""
+    batcher = getattr(source, "batch_sampler", None)
+    parts = {"source": source, "batch_sampler": batcher}
+    parts["inner_sampler"] = getattr(batcher, "sampler", None)
+    parts |= {name: getattr(source, name, None) for name in ("sampler", "dataset")}
+    return dict({id(part): (role, part) for role, part in parts.items()}.values())
+
+
+def takes_epoch(part: Any) -> bool:
+    try:
+        inspect.signature(part.set_epoch).bind(0)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
 def set_epoch(source: Any, epoch: int) -> None:
     """Tell those parts of a loader that shuffle by the epoch, such as `DistributedSampler`."""
-    batcher = getattr(source, "batch_sampler", None)
-    parts: list[Any] = [source, batcher, getattr(batcher, "sampler", None)]
-    parts += [getattr(source, name, None) for name in ("sampler", "dataset")]
-    for part in {id(part): part for part in parts}.values():
-        if callable(getattr(part, "set_epoch", None)):
-            part.set_epoch(epoch)
+    for part in filter(takes_epoch, parts_of(source).values()):
+        part.set_epoch(epoch)

@@ -13,10 +13,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, Tensor, np.ndarray, str, int, float)
-_MAX_OBJECTS_SEARCHED = 500
+_NOT_SEARCHED = (
+    type,
+    types.NoneType,
+    types.ModuleType,
+    types.FunctionType,
+    Tensor,
+    np.ndarray,
+    str,
+    int,
+    float,
+)
+_MAX_OBJECTS_SEARCHED = 2000
 _MAX_LIST_SEARCHED = 32  # a longer one holds samples, not transforms
 
 
@@ -57,7 +68,8 @@ def global_generators(device: torch.device) -> dict[str, Generator]:
 
 
 def _is_generator(value: Any) -> bool:
-    return isinstance(value, _GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+    kind = type(value)  # `isinstance` would ask a proxy, which may be dead
+    return issubclass(kind, _GENERATOR_TYPES) and kind is not random.SystemRandom
 
 
 def model_generators(model: nn.Module) -> dict[str, Generator]:
@@ -67,10 +79,7 @@ def model_generators(model: nn.Module) -> dict[str, Generator]:
 
 
 def data_generators(source: Any, path: str = "data") -> dict[str, Generator]:
-    """Those that a loader or its sampler, dataset or transforms own, by attribute path.
-
-    An `epoch` attribute counts as one, because that is what many shuffles are seeded with.
-    """
+    """Those that a loader or its sampler, dataset or transforms own, by attribute path."""
     found: dict[str, Generator] = {}
     queue, seen = deque([(path, source)]), set[int]()
     while queue and len(seen) < _MAX_OBJECTS_SEARCHED:
@@ -81,18 +90,16 @@ def data_generators(source: Any, path: str = "data") -> dict[str, Generator]:
         for name, value in _members(owner):
             if _is_generator(value):
                 found[f"{path}.{name}"] = _wrap(value)
-            elif name in ("epoch", "_epoch") and type(value) is int and not isinstance(owner, dict):
-                access = partial(getattr, owner, name), partial(vars(owner).__setitem__, name)
-                found[f"{path}.{name}"] = Generator(*access, lambda _: None)
-            elif not (value is None or isinstance(value, _NOT_SEARCHED) or name == "_iterator"):
+            elif not (issubclass(type(value), _NOT_SEARCHED) or name == "_iterator"):
                 queue.append((f"{path}.{name}", value))
     return found
 
 
 def _members(owner: Any) -> list[tuple[Any, Any]]:
-    if isinstance(owner, list | tuple | dict):
+    if issubclass(type(owner), list | tuple | dict):
+        of_datasets = type(owner) is list and owner and issubclass(type(owner[0]), Dataset)
         pairs = owner.items() if isinstance(owner, dict) else enumerate(owner)
-        return list(pairs) if len(owner) <= _MAX_LIST_SEARCHED else []
+        return list(pairs) if of_datasets or len(owner) <= _MAX_LIST_SEARCHED else []
     return list(vars(owner).items()) if type(owner).__dictoffset__ else []
 
 
@@ -126,10 +133,8 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def reseed(generators: Generators, seed: int) -> None:
-    """Give each its own stream. From one seed, torch's and NumPy's would be the same."""
-    for name, generator in generators.items():
-        generator.seed(derive_seed(seed, name) % 2**32)
+def reseed(generator: Generator, *parts: object) -> None:
+    generator.seed(derive_seed(*parts) % 2**32)
 
 
 def seed_everything(seed: int) -> None:

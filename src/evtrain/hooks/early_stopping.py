@@ -10,7 +10,7 @@ from evtrain.bus.routes import on
 from evtrain.commands import Stop
 from evtrain.errors import ConfigurationError
 from evtrain.loop.hooks import Hook
-from evtrain.loop.monitor import Mode, Monitor
+from evtrain.loop.monitor import Mode, Monitor, rank
 from evtrain.loop.run import Run
 
 logger = logging.getLogger("evtrain")
@@ -34,7 +34,6 @@ class EarlyStopping(Hook):
             raise ConfigurationError(f"EarlyStopping(patience={patience!r}) must be 0 or more.")
         if not (isinstance(min_delta, int | float) and min_delta >= 0):
             raise ConfigurationError(f"EarlyStopping(min_delta={min_delta!r}) must be 0 or more.")
-        self.monitor, self.mode = monitor, mode
         self.patience, self.min_delta = patience, min_delta
         self.best: float | None = None
         self.bad_checks = 0
@@ -48,6 +47,8 @@ class EarlyStopping(Hook):
     def before_train(self, event: events.BeforeTrain, run: Run) -> None:
         assert run.session is not None
         self._monitor.check_stage(run.session)
+        if run.session.settings.fast_dev_run:
+            return
         if not run.iter:
             self.best, self.bad_checks = None, 0
         elif self._ran_out and event.resumed_from:  # a restarted job must not train on
@@ -76,9 +77,11 @@ class EarlyStopping(Hook):
         assert run.session is not None
         if (value := self._monitor.read(run.session)) is None:
             return
-        rank = self._monitor.rank
+        if run.session.settings.fast_dev_run:
+            return
+        mode = self._monitor.mode
         if math.isfinite(value) and (
-            self.best is None or rank(value) < rank(self.best) - self.min_delta
+            self.best is None or rank(value, mode) < rank(self.best, mode) - self.min_delta
         ):
             self.best, self.bad_checks = value, 0
             return
@@ -87,13 +90,17 @@ class EarlyStopping(Hook):
             self._stop(run)
 
     def _stop(self, run: Run) -> None:
-        reason = f"{self.monitor} has not improved on {self.best} in {self.bad_checks} checks"
+        reason = f"{self._monitor.name} has not improved on {self.best} in {self.bad_checks} checks"
         logger.warning("Stopping early at step %d: %s.", run.step, reason)
         send(Stop(reason=reason))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"of": [self.monitor, self.mode], "best": self.best, "bad_checks": self.bad_checks}
+        return {
+            "of": [self._monitor.name, self._monitor.mode],
+            "best": self.best,
+            "bad_checks": self.bad_checks,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        same = state["of"] == [self.monitor, self.mode]
+        same = state["of"] == [self._monitor.name, self._monitor.mode]
         self.best, self.bad_checks = (state["best"], state["bad_checks"]) if same else (None, 0)

@@ -33,13 +33,16 @@ class EMA(Hook):
         self._live: list[Tensor] = []
         self._averages: list[Tensor] = []
 
-    def evaluation_weights(self) -> Mapping[str, Tensor]:
+    def evaluation_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
+        if self.weights:  # pruning, for one, renames parameters
+            self._follow(model)
         return self.weights
 
     @on(BeforeTrain)
     def before_train(self, event: BeforeTrain, run: Run) -> None:
-        if not run.iter:
-            self.updates, self.weights = 0, {}
+        assert run.session is not None
+        if not run.iter and not run.session.settings.fast_dev_run:
+            self.load_state_dict({"updates": 0, "weights": {}})
         self._follow(run.model)
 
     @on(AfterUpdate)
@@ -59,19 +62,21 @@ class EMA(Hook):
         """Pair each average with its weight. One that is new to training starts as its own."""
         stats = {id(each) for each in running_stats(model)}
         tensors = {id(x): (name, x) for name, x in live_state(model).items() if torch.is_tensor(x)}
-        frozen, weights, self._live = [], {}, []
+        paired = dict(zip(map(id, self._live), self._averages, strict=True))
+        frozen, weights, followed = [], {}, []
         for name, live in tensors.values():  # tied weights come once
             if is_lazy(live) or not live.is_floating_point():
                 continue
-            if live.requires_grad or id(live) in stats or name in self.weights:
+            average = paired.get(id(live), self.weights.get(name))
+            if live.requires_grad or id(live) in stats or average is not None:
                 # In half precision, a step of a thousandth of the gap would round to nothing.
                 dtype = torch.promote_types(live.dtype, torch.float32)
-                start = self.weights.get(name, live).detach()
-                weights[name] = start.to(live.device, dtype, copy=name not in self.weights)
-                self._live.append(live)
+                start = (live if average is None else average).detach()
+                weights[name] = start.to(live.device, dtype, copy=average is None)
+                followed.append(live)
             elif isinstance(live, nn.Parameter):
                 frozen.append(live)
-        self.weights, self._averages = weights, list(weights.values())
+        self.weights, self._live, self._averages = weights, followed, list(weights.values())
         self._frozen = [*frozen, *filter(is_lazy, model.parameters())]
 
     def state_dict(self) -> dict[str, Any]:
@@ -79,3 +84,4 @@ class EMA(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates, self.weights, self._frozen = state["updates"], dict(state["weights"]), None
+        self._live, self._averages = [], []

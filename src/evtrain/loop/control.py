@@ -80,14 +80,21 @@ class Control:
         self.stopping = True
         return True
 
-    def serve(self) -> None:
+    def boundary(self) -> None:
+        if self.saver is not None:
+            if not self._queue.empty():  # a rate that a hook has just changed belongs in the save
+                self.serve(waits=False)
+            self.saver.save_if_due()
+        self.serve()
+
+    def serve(self, waits: bool = True) -> None:
         """Apply waiting commands, and stay here while paused or held up by a full mailbox."""
         while True:
             if time.monotonic() >= self._deadline:
                 self.stopping = True
             if not self._queue.empty():
                 wait_s = 0.0
-            elif self.stopping:
+            elif self.stopping or not waits:
                 return
             elif self._paused and not self._pause_lifted:
                 wait_s = _PAUSED_POLL_S
@@ -137,6 +144,8 @@ class Control:
                 return self.saver.save() if self.saver else "checkpoints are switched off"
             case Validate():
                 return self._validate_now()
+            case ScaleLearningRate() if ticket.repeated:
+                return "its hook ran again after a resume, and the saved rates have it already"
             case ScaleLearningRate(factor=factor, optimizer=name):
                 assert run.optimization is not None
                 try:

@@ -54,7 +54,7 @@ _EVENTS = {
 def evaluating(session: Session) -> Iterator[None]:
     """Eval mode without gradients, on averaged weights if any. Afterwards all is as it was."""
     model = session.run.model
-    averaged = replaced(model, session.hooks.evaluation_weights(), session.run.trained_weights)
+    averaged = replaced(model, session.hooks.evaluation_weights(model), session.run.trained_weights)
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from evtrain import events
 from evtrain.bus.routes import Route, RouteTable, check_inline, is_same, marked_routes, name_of
@@ -22,7 +22,7 @@ class Hook:
     Give it `state_dict()` and `load_state_dict(state)`, and checkpoints hold its state.
     """
 
-    def evaluation_weights(self) -> Mapping[str, Tensor]:
+    def evaluation_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
         """Values, by state dict name, that evaluation and `model.pt` use for the model's own."""
         return {}
 
@@ -59,9 +59,10 @@ class Hooks:
                 found[f"{name}#{earlier + 1}" if earlier else name] = hook
         return found
 
-    def evaluation_weights(self) -> Mapping[str, Tensor]:
+    def evaluation_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
         """Those of the first hook that has any."""
-        return next(filter(None, (hook.evaluation_weights() for hook in self._instances())), {})
+        offers = (hook.evaluation_weights(model) for hook in self._instances())
+        return next(filter(None, offers), {})
 
     def add_routes(self, owner: object, routes: Iterable[Route]) -> None:
         added = [(owner, route) for route in routes]

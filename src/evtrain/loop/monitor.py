@@ -17,10 +17,6 @@ class Monitor:
         self.name, self.mode, self._owner = name, mode, owner
         self.needs_validation = not name.startswith("train/")
 
-    def rank(self, value: float) -> float:
-        """Lower is better."""
-        return value if self.mode == "min" else -value
-
     def check_stage(self, session: Session) -> None:
         if self.needs_validation and session.control.validate is None:
             raise ConfigurationError(
@@ -35,6 +31,11 @@ class Monitor:
         except ConfigurationError as error:
             session.control.fail_once_saved(error)
             return None
+
+
+def rank(value: float, mode: Mode) -> float:
+    """Lower is better."""
+    return value if mode == "min" else -value
 
 
 def check_mode(mode: object, owner: str) -> None:

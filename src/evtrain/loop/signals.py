@@ -1,13 +1,15 @@
 """Holding a signal back until the fit has finished its step and saved."""
 
 import contextlib
+import mmap
 import os
 import signal
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
+
+from torch.utils.data._utils import signal_handling
 
 from evtrain.commands import Command, Stop
 
@@ -22,6 +24,7 @@ class _Claim(NamedTuple):
 
 
 _claims: dict[int, _Claim] = {}
+_fitting = mmap.mmap(-1, 1)  # whether there are claims, in memory that forked workers share
 
 
 class Signals:
@@ -32,6 +35,7 @@ class Signals:
         self.hurried = False  # by a second Ctrl-C
         self.saved = False  # from then on, nothing is gained by holding Ctrl-C back
         self._send, self._holds = send, holds
+        self.taken: set[int] = set()
         self._interrupted = False
         self._undo = contextlib.ExitStack()
 
@@ -47,6 +51,8 @@ class Signals:
             if self._holds and threading.current_thread() is threading.main_thread():
                 for number in _STOPS:
                     if _is_ours_to_take(number, blocks_caller):
+                        self.taken.add(number)
+                    if number in self.taken or (number == signal.SIGINT and callable(_own(number))):
                         previous[number] = self._claim(number)
             yield
         if self.received is not None:
@@ -59,6 +65,7 @@ class Signals:
         if number not in _claims:
             _claims[number] = _Claim(signal.getsignal(number), [])
             signal.signal(number, _handle)
+            _fitting[0] = True
         _claims[number].holders.append(self)
         self._undo.callback(self._release, number)
         return _claims[number].previous
@@ -69,12 +76,12 @@ class Signals:
                 if signal.getsignal(number) is _handle:
                     signal.signal(number, claim.previous)
                 del _claims[number]
+                _fitting[0] = bool(_claims)
             claim.holders.remove(self)
 
     def note(self, number: int) -> None:
         if number == signal.SIGINT:
             if self._interrupted or self.saved:
-                self.hurried = True
                 raise KeyboardInterrupt
             self._interrupted = True
         if self.received is None:
@@ -91,39 +98,58 @@ class Signals:
             self._undo.callback(signal.signal, signal.SIGCHLD, handler)
 
 
+def _own(number: int) -> Any:
+    """The program's own handler."""
+    return _claims[number].previous if number in _claims else signal.getsignal(number)
+
+
 def _is_ours_to_take(number: int, blocks_caller: bool) -> bool:
     """A server that awaits `afit` keeps its handlers, and SIGUSR1 may have another meaning."""
-    handler = _claims[number].previous if number in _claims else signal.getsignal(number)
+    handler = _own(number)
     if handler in (signal.SIG_DFL, signal.default_int_handler):
         return handler is signal.default_int_handler or number != signal.SIGINT
     return callable(handler) and blocks_caller and number in (signal.SIGINT, signal.SIGTERM)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    for holder in list(_claims[number].holders) if number in _claims else ():
-        holder.note(number)
+    if (claim := _claims.get(number)) is None:
+        return
+    try:
+        takers = [holder for holder in claim.holders if number in holder.taken]
+        for holder in takers:
+            holder.note(number)
+        if not takers:  # as asyncio's, which cancels `afit` the first time and raises the second
+            claim.previous(number, frame)
+    except KeyboardInterrupt:
+        for holder in claim.holders:
+            holder.hurried = True
+        raise
 
 
 def _after_fork() -> None:
     if not _claims:
         return
-    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
-    if hasattr(signal, "sigwaitinfo") and any(
-        name.endswith("LoaderIter.__init__") for name in callers
-    ):
-        # Schedulers signal every process of a job, and the fit needs its workers to the end.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
-        threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
     for number, claim in _claims.items():
         signal.signal(number, claim.previous)
     _claims.clear()
+    # Schedulers signal every process of a job, and the fit needs its loader workers to the end.
+    # A worker sets its handlers first of all, so ours have to be set from there.
+    set_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
+
+    def set_both() -> None:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+        set_handlers()
+        for number in _STOPS:
+            signal.signal(number, _leave_unless_needed)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    signal_handling._set_worker_signal_handlers = set_both  # type: ignore[attr-defined]
 
 
-def _obey_only(parent: int) -> None:
-    """The parent ends its workers with SIGTERM, and would wait for ever for one that ignored it."""
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent and os.getppid() == parent:
-        pass
-    os._exit(0)
+def _leave_unless_needed(number: int, frame: FrameType | None) -> None:
+    """Not ignored, or the parent would wait for ever for a worker that it ends as it exits."""
+    if not _fitting[0]:
+        os._exit(0)
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import time
 from typing import Any
 
@@ -128,13 +129,14 @@ class Training:
             dataset_meta=self._meta,
             **{"resumed_from": resumption.origin, "metrics": run.latest} if resumption else {},
         )
+        run.switches.start()
         try:
             with torch.enable_grad():
                 if not (run.batches_in_epoch and self._has_work()):
                     self._take_up()
                 self._sanity_check()
                 while self._has_work() and self._epoch():
-                    self._boundary()
+                    self._control.boundary()
         except NonFiniteLossError as error:
             session.emit(NonFiniteLoss, loss=error.loss, step=error.step)
             raise
@@ -152,7 +154,7 @@ class Training:
             logger.warning(
                 "The model is in eval mode but for a part. `model.train()` wakes it all."
             )
-        run.switches.start()
+        set_epoch(self._feed.source, run.epoch)  # a sampler's length may depend on it
         run.validation_data = [feed.source for feed in self._validation_feeds]
         if not run.position.follow(self._feed, run.device, run.batches_in_epoch):
             run.batches_in_epoch, run.tally.means = 0, Means()
@@ -217,26 +219,23 @@ class Training:
     def _at_max_steps(self) -> bool:
         return self._settings.max_steps is not None and self._run.step >= self._settings.max_steps
 
-    def _boundary(self) -> None:
-        if self._control.saver is not None:
-            self._control.saver.save_if_due()
-        self._control.serve()
-
     def _epoch(self) -> bool:
         """Train to the end of the epoch or until cut short. Says whether another can follow."""
         session, run, feed = self._session, self._run, self._feed
         set_epoch(feed.source, run.epoch)
+        session.bus.inbox.repeating = threading.get_ident() if session.resumption else None
         session.emit(
             BeforeTrainEpoch,
             total_batches=self._forecast.batches_in_epoch(),
             batch_idx=run.batches_in_epoch,
             val_batches=self._validation_batches_ahead(),
         )
+        session.bus.inbox.repeating = None
         if run.batches_in_epoch:
             self._take_up()
         if run.validation_due:
             self._validate()
-            self._boundary()
+            self._control.boundary()
         complete = self._train()
         ran_dry = complete and feed.one_shot and run.batches_in_epoch != feed.limit
         if complete and not run.batches_in_epoch:
@@ -265,6 +264,7 @@ class Training:
             self._optimization.step_schedules("epoch", run, self._is_stale)
             session.readout.settle()  # what hooks have just logged belongs to this epoch
             run.epoch, run.batches_in_epoch, run.tally.means = run.epoch + 1, 0, Means()
+            run.position.end_epoch()
         if ran_dry and self._goes_on():
             logger.warning("Training ends at step %d: its data is used up.", run.step)
         return complete and not ran_dry
@@ -274,6 +274,8 @@ class Training:
         run, control, position = self._run, self._control, self._run.position
         size = self._settings.accumulate_grad_batches
         val_every = self._settings.val_every_n_steps if self._evaluation else None
+        # The epoch's own save follows at once, and would have to wait for one made before it.
+        saved_at_epoch_end = None if self._evaluation else self._feed.length
         step = self._watched_step if position.chance.matters else self._updater.step
         if not run.batches_in_epoch and not control.stopping:
             position.begin()
@@ -292,16 +294,19 @@ class Training:
                 return not window
             if step(window) and val_every and run.step % val_every == 0:
                 self._validate()
-            self._boundary()
+            if run.batches_in_epoch == saved_at_epoch_end:
+                control.serve()
+            else:
+                control.boundary()
             if len(window) < size and not control.stopping:
                 return True
         return False
 
     def _watched_step(self, window: list[Any]) -> bool:
-        """Learns which generators steps draw from. To look is slow, so it looks ever less often."""
-        if self._run.step.bit_count() > 1:
-            return self._updater.step(window)
-        with self._run.position.chance.noting_draws():
+        """To look is slow, so generators that the data is not known to use get ever fewer looks."""
+        chance = self._run.position.chance
+        names = chance.used if self._run.step.bit_count() > 1 else chance.generators.keys()
+        with chance.noting_draws(chance.shared, names):
             return self._updater.step(window)
 
     def _validate_once(self, scheduled: bool) -> bool:

@@ -1,6 +1,8 @@
 """A model's parts, under the names that they have when nothing is compiled or wrapped."""
 
 import contextlib
+import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -25,19 +27,31 @@ def plain_naming(model: nn.Module) -> Callable[[str], str]:
     return plain
 
 
+def own_state(model: nn.Module) -> Mapping[str, Any]:
+    """The state dict, holding the parameters themselves, also where its method is overridden."""
+    accepted = inspect.signature(model.state_dict).parameters.values()
+    can_keep = any(each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in accepted)
+    state = model.state_dict(keep_vars=True) if can_keep else model.state_dict()
+    if type(model).state_dict is not nn.Module.state_dict:
+        for name, own in (*model.named_parameters(), *model.named_buffers()):
+            value = state.get(name)
+            if type(value) is Tensor and value.layout is torch.strided and value.is_set_to(own):
+                state[name] = own
+    return state
+
+
 def live_state(model: nn.Module) -> dict[str, Any]:
-    """The state dict by plain names. It holds the parameters themselves."""
-    plain, state = plain_naming(model), model.state_dict(keep_vars=True)
-    renamed: Any = type(state)((plain(name), value) for name, value in state.items())
+    """`own_state` by plain names."""
+    plain, state = plain_naming(model), own_state(model)
+    renamed: Any = OrderedDict((plain(name), value) for name, value in state.items())
     versions = getattr(state, "_metadata", {})
     renamed._metadata = {plain(name): version for name, version in versions.items()}
     return renamed  # type: ignore[no-any-return]
 
 
-def running_stats(model: nn.Module, training_only: bool = False) -> list[Tensor]:
+def running_stats(model: nn.Module) -> list[Tensor]:
     """The buffers of norm layers, which a forward pass changes."""
     norms = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
-    norms = [norm for norm in norms if norm.training or not training_only]
     return [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
 
 
@@ -91,5 +105,5 @@ class Switches:
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
         self._changed = set(state)
         for key, owner, switch in self._all():
-            if key in state:
-                setattr(owner, switch, state[key])
+            if (on := state.get(key, self._at_start.get(key))) is not None:
+                setattr(owner, switch, on)
