@@ -29,6 +29,7 @@ from kit import (
     run_script,
     sgd,
 )
+from late_device import LateDevice
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
@@ -479,3 +480,18 @@ def test_the_scripts_own_settings_are_not_restored():
         return data.args.epoch
 
     assert (fit(1), fit(2)) == (1, 2)
+
+
+def test_numbers_that_arrive_late_are_in_the_checkpoint():
+    stopped_after(13, "plain", "broken", device=LateDevice()).fit()
+    resumed = Job("plain", "broken", seed=1, device=LateDevice()).fit(resume="auto")
+    assert resumed.outcome() == Job("plain", "unbroken").fit().outcome()
+
+
+def test_the_loss_scale_is_restored():
+    def scale(log_dir, steps):
+        trainer = quiet(lambda model, x: model(x).sum() * 1e38, precision="fp16", checkpoint=True)
+        path = trainer.fit(ones(9), max_steps=steps, log_dir=log_dir, resume="auto").checkpoint
+        return torch.load(path / "state.pt")["scalers"][None]["scale"]
+
+    assert (scale("run", 2), scale("run", 5)) == (2**14, 2**11)  # halved at each overflow

@@ -167,10 +167,6 @@ class Keeper(ev.Hook):
     def __init__(self, state=None):
         self.state = state
 
-    @ev.on(ev.AfterTrain)
-    def nothing(self, event, run):
-        pass
-
     def state_dict(self):
         return {"kept": self.state}
 

@@ -122,8 +122,9 @@ def test_only_the_runs_own_checkpoints_are_removed():
     own = quiet(checkpoint=True, log_dir="run").fit(ones(2)).checkpoint
     shutil.copytree(stranger, own.with_name(stranger.name))
     shutil.copytree(own, own.with_name("step-00000002-keepsake"))
+    own.with_name("step-500").mkdir()
     quiet(checkpoint=True, log_dir="run").fit(ones(2), max_epochs=2, resume="auto")
-    assert names() == ["1", "2-keepsake", "4"]
+    assert names() == ["1", "2-keepsake", "4", "500"]
 
 
 def test_a_resume_into_another_runs_folder_is_refused():

@@ -107,3 +107,15 @@ def test_a_late_nan_names_its_step():
 def test_predictions_come_back_to_the_cpu():
     outputs = quiet(model=network(), device="cuda").predict(loader())
     assert {output.device.type for output in outputs} == {"cpu"}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_resume_restores_the_devices_generator_and_state(precision):
+    def run(log_dir, seed, steps):
+        trainer = quiet(classify, fused_adam, network(seed), hooks=[ev.EMA(0.5)], checkpoint=True)
+        options = {"device": "cuda", "precision": precision, "max_steps": steps, "resume": "auto"}
+        trainer.fit(loader(shuffle=True), loader(8), log_dir=log_dir, **options)
+        return trainer.model.state_dict(), ev.load_weights(log_dir)
+
+    run("broken", 0, 7)
+    torch.testing.assert_close(run("broken", 1, 12), run("unbroken", 0, 12), rtol=0, atol=0)

@@ -90,6 +90,20 @@ def test_a_frozen_part_is_not_copied_until_it_thaws():
     assert (seen, "0.bias" in ema.weights) == ([False], True)
 
 
+def test_saving_does_not_begin_the_average_of_what_has_just_thawed():
+    def average(checkpoint):
+        model = network()
+        model[0].requires_grad_(False)
+        trainer = quiet(classify, adam, model, hooks=[ema := ev.EMA(0.5)], checkpoint=checkpoint)
+        at_step(trainer, 2, lambda: model.requires_grad_(True))
+        trainer.fit(loader())
+        return ema.weights
+
+    torch.testing.assert_close(
+        average(ev.Checkpoint(every_n_steps=1)), average(False), rtol=0, atol=0
+    )
+
+
 def test_half_precision_weights_have_an_average_that_moves():
     model = Scale().bfloat16()
     model.w.data.fill_(1)

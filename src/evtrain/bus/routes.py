@@ -80,14 +80,14 @@ def on(*types: type[Event], every_n_steps: int = 1) -> Callable[[Handler], Handl
     return mark
 
 
-def marked_routes(owner: object) -> list[Route]:
+def marked_routes(owner: object, required: bool = True) -> list[Route]:
     """The routes of `@ev.on` methods. An unmarked override keeps its parent's events."""
     marks: dict[str, tuple[Interest, ...]] = {}
     for cls in reversed(type(owner).__mro__):
         for name, member in vars(cls).items():
             if callable(member) and hasattr(member, _MARK):
                 marks[name] = getattr(member, _MARK)
-    if not marks:
+    if required and not marks:
         raise ConfigurationError(
             f"{type(owner).__name__} handles no event. Mark a method with `@ev.on(EventType)`."
         )

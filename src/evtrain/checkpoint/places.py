@@ -25,7 +25,7 @@ logger = logging.getLogger("evtrain")
 MANIFEST, MODEL, TRAINED, STATE = "manifest.json", "model.pt", "trained.pt", "state.pt"
 SET_ASIDE = "set-aside"
 
-_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_NAME = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
 _LEFTOVER = re.compile(r"\.step-[\d.]+(-\w+)?\.(partial|old)")
 
 

@@ -67,7 +67,7 @@ class Shelf:
         while self._overtaken:
             path = self._overtaken.pop(0)
             self._known.discard(path.name)
-            if path.exists():
+            if path.exists() or path.is_symlink():
                 target = places.set_aside(path)
                 logger.warning("%s is past the resumed step. It is now %s.", path.name, target)
 

@@ -35,7 +35,7 @@ class EMA(Hook):
 
     def evaluation_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
         if self.weights:  # pruning, for one, renames parameters
-            self._follow(model)
+            self._follow(model, adopts=False)
         return self.weights
 
     @on(BeforeTrain)
@@ -58,7 +58,7 @@ class EMA(Hook):
             if live:
                 torch._foreach_lerp_(self._averages, live, 1 - decay)
 
-    def _follow(self, model: nn.Module) -> None:
+    def _follow(self, model: nn.Module, adopts: bool = True) -> None:
         """Pair each average with its weight. One that is new to training starts as its own."""
         stats = {id(each) for each in running_stats(model)}
         tensors = {id(x): (name, x) for name, x in live_state(model).items() if torch.is_tensor(x)}
@@ -68,7 +68,7 @@ class EMA(Hook):
             if is_lazy(live) or not live.is_floating_point():
                 continue
             average = paired.get(id(live), self.weights.get(name))
-            if live.requires_grad or id(live) in stats or average is not None:
+            if average is not None or (adopts and (live.requires_grad or id(live) in stats)):
                 # In half precision, a step of a thousandth of the gap would round to nothing.
                 dtype = torch.promote_types(live.dtype, torch.float32)
                 start = (live if average is None else average).detach()

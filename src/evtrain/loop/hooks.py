@@ -33,6 +33,7 @@ class Hooks:
     def __init__(self) -> None:
         self.table = RouteTable(())
         self._owned: list[tuple[object, Route]] = []
+        self._instances: list[Hook] = []
 
     def add(self, hook: object) -> None:
         if not isinstance(hook, Hook):
@@ -44,15 +45,13 @@ class Hooks:
             raise ConfigurationError(
                 f"{type(hook).__name__} needs both state_dict and load_state_dict, or neither."
             )
-        self.add_routes(hook, marked_routes(hook))
-
-    def _instances(self) -> Iterable[Hook]:
-        return {id(owner): owner for owner, _ in self._owned if isinstance(owner, Hook)}.values()
+        self.add_routes(hook, marked_routes(hook, required=not hasattr(hook, "state_dict")))
+        self._instances = [*(each for each in self._instances if each is not hook), hook]
 
     def stateful(self) -> dict[str, Any]:
         """By class name. A second of one class is `Name#2`."""
         found: dict[str, Any] = {}
-        for hook in self._instances():
+        for hook in self._instances:
             if hasattr(hook, "state_dict"):
                 name = type(hook).__name__
                 earlier = sum(type(other).__name__ == name for other in found.values())
@@ -61,7 +60,7 @@ class Hooks:
 
     def evaluation_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
         """Those of the first hook that has any."""
-        offers = (hook.evaluation_weights(model) for hook in self._instances())
+        offers = (hook.evaluation_weights(model) for hook in self._instances)
         return next(filter(None, offers), {})
 
     def add_routes(self, owner: object, routes: Iterable[Route]) -> None:
@@ -77,9 +76,10 @@ class Hooks:
         self._set([*self._owned, *added])
 
     def remove(self, owner: object) -> bool:
-        before = len(self._owned)
+        before = len(self._owned) + len(self._instances)
+        self._instances = [each for each in self._instances if each is not owner]
         self._set([pair for pair in self._owned if not is_same(pair[0], owner)])
-        return len(self._owned) < before
+        return len(self._owned) + len(self._instances) < before
 
     def _set(self, owned: list[tuple[object, Route]]) -> None:
         self._owned = owned
