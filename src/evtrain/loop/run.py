@@ -125,20 +125,18 @@ class Run:
     @contextlib.contextmanager
     def detour(self, others: rng.Generators) -> Iterator[None]:
         """Work whose draws leave no trace. A save inside it holds the state from before it."""
-        outer = self._before_detour
-        if self.session is not None and self.session.control.saver is not None:
-            self._before_detour = self._passing_state()
-        try:
-            with rng.forked({**self.generators(), **others}):
+        outer, own = self._before_detour, self.generators()
+        with rng.forked({**others, **own}) as states:
+            try:
+                if self.session is not None and self.session.control.saver is not None:
+                    self._before_detour = outer or self._passing({n: states[n] for n in own})
                 yield
-        finally:
-            self._before_detour = outer
+            finally:
+                self._before_detour = outer
 
-    def _passing_state(self) -> dict[str, Any]:
-        if self._before_detour is not None:
-            return self._before_detour
-        with rng.forked(self.generators()) as random:  # a loader's `state_dict` may draw
-            data = self.position.state_dict(self.batches_in_epoch)
+    def _passing(self, random: dict[str, Any]) -> dict[str, Any]:
+        """The state that a detour disturbs."""
+        data = self.position.state_dict(self.batches_in_epoch)
         return {"random": random, "data": data, "switches": self.switches.state_dict()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,7 +146,7 @@ class Run:
             "tally": self.tally.state_dict(),
             "scalers": self.scaling.state_dict() if self.scaling else {},
             "overfit_start": self.overfit_start,
-            **self._passing_state(),
+            **(self._before_detour or self._passing(rng.read(self.generators()))),
         }
 
 
