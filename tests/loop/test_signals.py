@@ -66,7 +66,6 @@ def test_the_step_finishes_is_saved_and_resumes_exactly(number, scenario, event,
         def wait(event, run):
             if event.step >= 12 and not waited:
                 waited.append(await_signal())
-                print(all(worker.is_alive() for worker in multiprocessing.active_children()))
 
         job.trainer.on(ev.AfterRun)(lambda event: print(event.status, event.step))
         job.fit()
@@ -74,7 +73,7 @@ def test_the_step_finishes_is_saved_and_resumes_exactly(number, scenario, event,
     """
     code, out, err = signalled(source, number)
     interrupted = number == signal.SIGINT
-    assert (code, out) == (status, f"True\n{'stopped' if interrupted else 'preempted'} {step}\n")
+    assert (code, out) == (status, f"{'stopped' if interrupted else 'preempted'} {step}\n")
     assert err.endswith("KeyboardInterrupt\n") if interrupted else err == ""
     assert len(curve("run", "train/loss")) == step
     resumed = Job(scenario, "run", seed=1).fit(resume="auto")
@@ -82,8 +81,8 @@ def test_the_step_finishes_is_saved_and_resumes_exactly(number, scenario, event,
     assert resumed.outcome() == Job(scenario, "unbroken").fit().outcome()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_signal_while_waiting_for_workers_that_evtrain_cannot_see(method):
+@pytest.mark.parametrize(("method", "saved_step"), [("fork", 6), ("spawn", 5)])
+def test_forked_workers_outlive_the_signal_and_the_death_of_others_is_excused(method, saved_step):
     source = f"""
         import os, time
 
@@ -101,18 +100,19 @@ def test_a_signal_while_waiting_for_workers_that_evtrain_cannot_see(method):
                 return torch.ones(1)
 
         def hidden():
-            yield from DataLoader(Slow(), num_workers=2, multiprocessing_context={method!r})
+            loader = DataLoader(Slow(), num_workers=2, multiprocessing_context={method!r})
+            for step, batch in enumerate(loader, 1):
+                yield batch
+                Path(f"step {{step}}").touch()  # the loop has asked for the next one
 
         if __name__ == "__main__":
-            trainer = quiet(checkpoint=True, log_dir="run")
-            at_step(trainer, 5, Path("step 5").touch)
-            trainer.fit(hidden())
+            quiet(checkpoint=True, log_dir="run").fit(hidden())
     """
     with started(source) as process:
         signal_group(process, signal.SIGTERM)
         Path("sent").touch()
         assert process.wait(WAIT_S) == 143, process.stderr.read()
-    assert ev.load_weights("run")["w"] in (-5, -6)
+    assert ev.load_weights("run")["w"] == -saved_step
     trainer = quiet(log_dir="run")
     assert (trainer.fit(iter(ones(10)), resume="auto").step, trainer.model.w) == (10, -10)
 
