@@ -81,6 +81,24 @@ class InPlaceSampler:
         return iter(self.indices)
 
 
+class KeptBuffer(IterableDataset):
+    def __init__(self):
+        self.buffer, self.heat = [], 1
+
+    def __iter__(self):
+        self.heat *= 0.9
+        for x, y in dataset(12):
+            self.buffer.append((x * self.heat, y))
+            if len(self.buffer) > 4:
+                yield self.buffer.pop(0)
+        while self.buffer:
+            yield self.buffer.pop()
+
+
+def by_epoch(size):
+    return DataLoader(dataset(size), 2, sampler=torch_data.DistributedSampler(range(size), 1, 0))
+
+
 class ByEpoch(Augmented):
     shift = 0
 
@@ -153,12 +171,11 @@ SCENARIOS = {
     "in-place sampler": (lambda: DataLoader(Augmented(), 3, sampler=InPlaceSampler()), {}),
     "dataset by epoch": (lambda: DataLoader(ByEpoch(6), 2, **PERSISTENT), {}),
     "many datasets": (lambda: DataLoader(ConcatDataset([Augmented(1) for _ in range(40)]), 10), {}),
-    "sampler by epoch": (
-        lambda: DataLoader(dataset(), 2, sampler=torch_data.DistributedSampler(range(20), 1, 0)),
-        {},
-    ),
+    "sampler by epoch": (lambda: by_epoch(20), {}),
     "unbatched": (lambda: DataLoader(list(DataLoader(dataset(), 4)), None, shuffle=True), {}),
     "list": (lambda: list(DataLoader(dataset(), 4)), {}),
+    "kept buffer": (lambda: DataLoader(KeptBuffer(), 3), {}),
+    "cycle by epoch": (lambda: ev.CycleIterator(by_epoch(10)), {"limit_train_batches": 3}),
     "torch stream": (lambda: DataLoader(ShuffleBuffer(torch_pick), 2), {}),
     "numpy stream": (lambda: DataLoader(ShuffleBuffer(np.random.randint), 4), {}),
     "stream, workers": (lambda: DataLoader(ShuffleBuffer(random.randrange), 5, **WORKERS), {}),

@@ -262,6 +262,8 @@ class Trainer:
         try:
             saved, weights = self._built_ins.read(checkpoint, self._run, weights_to_use)
             check_model(self.model, saved, weights)
+            if self.checkpoint is not None:
+                self.checkpoint.check_base(self._run, saved, weights)
             load_model(self.model, saved, weights)
             live = live_state(self.model)
             for name, average in self._hooks.evaluation_weights(self.model).items():

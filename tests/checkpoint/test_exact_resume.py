@@ -495,3 +495,38 @@ def test_the_loss_scale_is_restored():
         return torch.load(path / "state.pt")["scalers"][None]["scale"]
 
     assert (scale("run", 2), scale("run", 5)) == (2**14, 2**11)  # halved at each overflow
+
+
+class FirstFew:
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        return iter(range(self.count))
+
+
+def test_what_a_script_or_a_hook_sets_on_a_sampler_stands():
+    train, val, trainer = FirstFew(4), FirstFew(2), quiet(num_sanity_val_steps=0)
+    trainer.hook(ev.AfterTrainEpoch)(lambda event, run: setattr(val, "count", val.count + 1))
+    passes = record(trainer, ev.AfterValEpoch, ev.AfterTrainEpoch)
+    loaders = [DataLoader(Counted(), sampler=each, **PERSISTENT_ONLY) for each in (train, val)]
+    for epochs, train.count in enumerate([4, 6, 8], 1):
+        trainer.fit(*loaders, max_epochs=epochs)
+    assert [each.total_batches for each in passes] == [2, 4, 3, 6, 4, 8]
+
+
+def test_a_curriculum_that_a_hook_sets_resumes(caplog):
+    def run(log_dir, **options):
+        indices = [0, 1]
+        data = DataLoader(dataset(), 2, sampler=torch.utils.data.SubsetRandomSampler(indices))
+        trainer = quiet(classify, adam, network(), checkpoint=True, log_dir=log_dir, max_epochs=3)
+        trainer.hook(ev.BeforeTrainEpoch)(lambda e, run: indices.__init__(range(6 * e.epoch + 6)))
+        trainer.fit(data, resume="auto", **options)
+        return trainer.model
+
+    run("broken", max_steps=5)
+    assert_same_bits(run("broken"), run("unbroken"))
+    assert caplog.text == ""

@@ -223,12 +223,15 @@ class WarmUp(lr_scheduler.LRScheduler):
 class Noam:
     """Written by hand, with no state_dict."""
 
-    def __init__(self, optimizer):
-        self.optimizer, self.steps, self.log = optimizer, 0, logging.getLogger()
+    def __init__(self, optimizer, nested=True):
+        self.groups, self.steps, self.log = optimizer.param_groups, 0, logging.getLogger()
+        self.inner = Noam(optimizer, nested=False) if nested else None
 
     def step(self):
         self.steps += 1
-        self.optimizer.param_groups[0]["lr"] = 0.1 * self.steps**-0.5
+        self.groups[0]["lr"] = 0.1 * self.steps**-0.5
+        if self.inner and self.steps > 3:
+            self.inner.step()
 
 
 class Decay:
@@ -381,7 +384,7 @@ def test_mistakes_are_named(attempt, message):
 def test_a_checkpoint_that_is_protected_or_holds_more_stays_and_the_run_goes_on(caplog):
     trainer = quiet(checkpoint=True, log_dir="run")
     trainer.fit(ones(1)).checkpoint.chmod(0o555)
-    (trainer.fit(ones(1), max_epochs=2).checkpoint / "export.onnx").touch()
+    (trainer.fit(ones(1), max_epochs=2).checkpoint / ".keep").touch()
     assert trainer.fit(ones(1), max_epochs=4).status == "finished"
     assert (names(), caplog.text.count("is not removed")) == (["1", "2", "4"], 2)
 
@@ -521,3 +524,29 @@ def test_models_and_optimizers_with_ways_of_their_own(model, optimizer):
 
     run("broken", 3)
     assert torch.equal(run("broken", 9), run("unbroken", 9))
+
+
+def test_a_checkpoint_without_its_base_is_not_mixed_with_one_that_has_trained_since():
+    checkpoint = ev.Checkpoint(include="trainable", keep=2)
+    trainer = quiet(classify, adam, adapted(), checkpoint=checkpoint, max_epochs=2)
+    at_step(trainer, 7, lambda: trainer.model.requires_grad_(True))
+    first = trainer.fit(loader()).checkpoint.with_name("step-00000005")
+    for attempt in (trainer.load, lambda path: trainer.fit(loader(), resume=path)):
+        with pytest.raises(ev.CheckpointError, match=r"leaves out 0\.weight.*built afresh"):
+            attempt(first)
+
+
+def test_include_notices_one_changed_value_in_a_buffer():
+    model = Scale()
+    model.register_buffer("bank", torch.zeros(100_000))
+    trainer = quiet(model=model, checkpoint=ev.Checkpoint(include="trainable"))
+    at_step(trainer, 1, lambda: model.bank.data[7].fill_(1))
+    assert ev.load_weights(trainer.fit(ones(1)).checkpoint)["bank"][7] == 1
+
+
+def test_a_step_saved_again_replaces_no_best_by_another_metric():
+    scored([1, 2, 3]).fit(ones(3), ones(1), max_steps=1)
+    trainer = scored([1, 2, 3], mode="max")
+    trainer.send(ev.Validate())
+    trainer.fit(ones(3), ones(1), resume="auto")
+    assert names() == ["1", "3"]

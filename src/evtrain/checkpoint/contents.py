@@ -78,7 +78,7 @@ def _weights(
             model[name], differs = averaged.get(id(value), value), id(value) in averaged
         else:
             del model[name]
-            differs = id(value) in trains or selection.has_changed(name, value)
+            differs = id(value) in trains or selection.may_have_changed(name, value)
         if differs:
             trained[name] = displaced.get(id(value), value)
     return model, trained

@@ -111,14 +111,18 @@ def _load(
     for group, saved_names, names in zip(saved["param_groups"], there, here, strict=True):
         numbers.update(zip(saved_names, group["params"], strict=True))
         groups.append({**group, "params": [numbers[name] for name in names]})
+    held = list(optimizer.param_groups)
     optimizer.load_state_dict({**saved, "param_groups": groups})
+    for group, loaded in zip(held, optimizer.param_groups, strict=True):
+        group.update(loaded)
+    optimizer.param_groups[:] = held  # torch has made new ones, and a scheduler may hold the old
     # Torch has cast all state to its parameter's type, which would round fp32 master weights.
     for group, names in zip(optimizer.param_groups, here, strict=True):
         for parameter, name in zip(group["params"], names, strict=True):
             values = saved["state"].get(numbers[name])
             if isinstance(values, dict) and weights.get(name, parameter).dtype == parameter.dtype:
-                loaded = optimizer.state[parameter]
+                state = optimizer.state[parameter]
                 for key, value in values.items():
-                    own = loaded.get(key)
+                    own = state.get(key)
                     if type(value) is Tensor and type(own) is Tensor and own.dtype != value.dtype:
-                        loaded[key] = value.to(own.device)
+                        state[key] = value.to(own.device)

@@ -2,10 +2,12 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from evtrain.checkpoint import places
+from evtrain.checkpoint.format import Saved
 from evtrain.checkpoint.restoring import Resumption
 from evtrain.checkpoint.saving import Saving
 from evtrain.checkpoint.selection import Selection, parse_include
@@ -69,6 +71,10 @@ class Checkpoint:
     def best_path(self) -> Path | None:
         return self._shelf.best if self._shelf else None
 
+    def check_base(self, run: Run, saved: Saved, weights: Mapping[str, Any]) -> None:
+        if run in self._selections:
+            self._selections[run].check_base(saved, weights, live_state(run.model))
+
     def attach(
         self, session: Session, directory: Path, resumption: Resumption | None, log: object
     ) -> None:
@@ -83,6 +89,7 @@ class Checkpoint:
             shelf = Shelf(directory, self.keep, self.ranking, origin)
             places.check_writable(directory)
             if resumption:
+                self.check_base(run, resumption.saved, resumption.weights)
                 resumption.apply()
                 shelf.open()
             if resumption or not run.iter:

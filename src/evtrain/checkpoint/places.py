@@ -25,6 +25,7 @@ logger = logging.getLogger("evtrain")
 MANIFEST, MODEL, TRAINED, STATE = "manifest.json", "model.pt", "trained.pt", "state.pt"
 SET_ASIDE = "set-aside"
 
+_LITTER = (".DS_Store", "._", ".nfs")  # left by file systems, not by people
 _NAME = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
 _LEFTOVER = re.compile(r"\.step-[\d.]+(-\w+)?\.(partial|old)")
 
@@ -203,5 +204,5 @@ def sweep(directory: Path) -> None:
 
 
 def _is_ours(folder: Path) -> bool:
-    names = {file.name for file in children(folder) if not file.name.startswith(".")}
+    names = {file.name for file in children(folder) if not file.name.startswith(_LITTER)}
     return names <= {MANIFEST, MODEL, TRAINED, STATE}

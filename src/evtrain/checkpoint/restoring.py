@@ -88,8 +88,8 @@ class Resumption:
     def __init__(self, session: Session, without: set[str], saved: Saved) -> None:
         self.saved = saved
         self._session, self._run, self._without = session, session.run, without
-        self._weights = saved.load(MODEL)
-        self._weights.update(saved.load(TRAINED))
+        self.weights = saved.load(MODEL)
+        self.weights.update(saved.load(TRAINED))
         self._state = saved.load(STATE, session.run.device)
         self._reapplies = False
 
@@ -100,7 +100,7 @@ class Resumption:
     @contextlib.contextmanager
     def previewed(self) -> Iterator[None]:
         """What planning has to see. A saved scheduler is built as it was: for the whole run."""
-        check_model(self._run.model, self.saved, self._weights)
+        check_model(self._run.model, self.saved, self.weights)
         shown = {"overfit_start": self._state["overfit_start"]}
         if "scheduler" in self._without:
             shown |= self._state["counters"]
@@ -133,7 +133,7 @@ class Resumption:
             self._load_objects(state, final=True)
         run.switches.load_state_dict(state["switches"])
         rng.restore(run.generators(), state["random"])
-        self._weights = self._state = {}
+        self.weights = self._state = {}
 
     def _check(self) -> None:
         optimization, state = self._run.optimization, self._state
@@ -167,8 +167,8 @@ class Resumption:
                     each, saved = schedule.scheduler, state["schedulers"][index]
                     loader = partial(load_scheduler, each)
                     load(type(each).__name__, loader, saved, scheduler_state(each))
-            load_optimizers(run, state, self._weights, without, final, undo)
-            load_model(run.model, self.saved, self._weights)
+            load_optimizers(run, state, self.weights, without, final, undo)
+            load_model(run.model, self.saved, self.weights)
             undo.pop_all()
         with torch.no_grad():
             for name, each in name_parameters(run.optimizers, live_state(run.model))[1].items():

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from evtrain.checkpoint import codec
 from evtrain.errors import CheckpointError
@@ -35,7 +34,9 @@ def _own_state(scheduler: Any) -> Any:
 
 def _is_inner_scheduler(value: Any) -> bool:
     """As a warm-up holds the schedule that follows it."""
-    return _has_state_dict(value) and not isinstance(value, Optimizer | nn.Module)
+    steps = callable(getattr(type(value), "step", None)) and type(value).__dictoffset__ != 0
+    is_optimizer = hasattr(type(value), "zero_grad")
+    return (steps or _has_state_dict(value)) and not (is_optimizer or isinstance(value, nn.Module))
 
 
 def _savable(value: Any, depth: int) -> Any:

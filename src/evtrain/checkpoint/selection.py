@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from evtrain.bus.routes import check_inline
-from evtrain.errors import ConfigurationError, some
+from evtrain.checkpoint.format import Saved
+from evtrain.errors import CheckpointError, ConfigurationError, some
 
 Include = Callable[[str, Any], bool]  # of a name in the state dict, and its value
 
-_SAMPLE_SIZE = 4096
+# Values compared. A frozen base is large, while a buffer may change in a few rows only.
+_PARAMETER_SAMPLE, _BUFFER_SAMPLE = 1 << 12, 1 << 24
 
 
 def parse_include(include: Any) -> Include:
@@ -43,11 +45,23 @@ class Selection:
         self.includes = include
         self._built = {name: _signature(value) for name, value in live.items()}
 
-    def has_changed(self, name: str, value: Any) -> bool:
+    def may_have_changed(self, name: str, value: Any) -> bool:
         before, now = self._built.get(name), _signature(value)
-        if before is None or now is None or before[0] != now[0]:
-            return True
-        return not torch.equal(before[1], now[1].to(before[1].device))
+        return before is None or now is None or before[0] != now[0] or _differ(before[1], now[1])
+
+    def check_base(self, saved: Saved, weights: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+        """What `saved` lacks has to be as it was built, or the model would be a mixture."""
+        lacking = (name for name in saved.manifest.left_out if name not in weights)
+        pairs = ((name, self._built.get(name), _signature(live.get(name))) for name in lacking)
+        if changed := [n for n, then, now in pairs if then and now and _differ(then[1], now[1])]:
+            raise CheckpointError(
+                f"{saved.path} leaves out {some(changed)}, which this model has changed since. "
+                "Load it into a model that is built afresh."
+            )
+
+
+def _differ(before: Tensor, now: Tensor) -> bool:
+    return not torch.equal(before, now.to(before.device))
 
 
 def _signature(value: Any) -> tuple[int, Tensor] | None:
@@ -57,4 +71,5 @@ def _signature(value: Any) -> tuple[int, Tensor] | None:
     version, data = 0 if value.is_inference() else value._version, value.data
     if type(data) is not Tensor or data.layout is not torch.strided or data.is_quantized:
         return version, torch.empty(0)
-    return version, data.flatten()[:: 1 + data.numel() // _SAMPLE_SIZE].clone()
+    size = _PARAMETER_SAMPLE if isinstance(value, nn.Parameter) else _BUFFER_SAMPLE
+    return version, data.flatten()[:: 1 + data.numel() // size].clone()

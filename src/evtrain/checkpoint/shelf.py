@@ -178,8 +178,13 @@ class Shelf:
 
 
 def _replaces(new: Manifest, old: Manifest) -> bool:
-    """At one step there may be other weights, after `load` or a hook. A score is not theirs."""
-    return new.step == old.step and (old.score is None or new.files[MODEL] == old.files[MODEL])
+    """At one step there may be other weights, after `load` or a hook, or another monitor."""
+    if new.step != old.step:
+        return False
+    if new.files[MODEL] != old.files[MODEL]:
+        return old.score is None and not old.permanent
+    criteria = {(each.monitor, each.mode) for each in (new.score, old.score) if each}
+    return len(criteria) < 2
 
 
 def _of_same_run(found: list[Path], origin: Saved) -> list[Saved]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from evtrain.data.attributes import Attributes
+from evtrain.data.attributes import Attributes, Values
 from evtrain.data.combined import END, Composite, Pass, is_one_shot
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
@@ -88,8 +88,7 @@ class Replayed(Cursor):
         self._in_memory = isinstance(source, Sequence)
         self._exposed = draws_as_it_goes and not self._in_memory
         chance.matters |= self._exposed
-        self._attributes = Attributes(source)
-        self._start_attributes: dict[Any, Any] = {}
+        self._attributes = Attributes(source if chance.trains else None)
         self._iterator: Iterator[Any] | None = None
         self._start: State = {}
         self._first: int | None = None
@@ -107,7 +106,7 @@ class Replayed(Cursor):
         if self._reopens or self._iterator is None:  # an iterator goes on from epoch to epoch
             self.passes += 1
             self._start, self._private = rng.read(self._generators()), {}
-            self._start_attributes = self._attributes.changed()
+            self._attributes.begin_pass()
             self._iterator, self.calls = self._open(), 0
         return self
 
@@ -145,8 +144,7 @@ class Replayed(Cursor):
         return {
             "passes": self.passes,
             "calls": self.calls,
-            "attributes": self._attributes.changed(),
-            "start_attributes": self._start_attributes,
+            "attributes": self._attributes.state_dict(),
             "start": self._start,
             "first": self._first,
             "private": dict(self._private),
@@ -162,18 +160,18 @@ class Replayed(Cursor):
         if not self._reopens and self._iterator is not None and self.calls >= state["calls"]:
             self._spent_ahead = self.calls - state["calls"]
             return
-        self.passes, self._start_attributes = state["passes"], state["start_attributes"]
+        self.passes, attributes = state["passes"], self._attributes.load(state["attributes"])
         self._start, self._first = state["start"], state["first"]
         self._private = dict(state["private"])
         if in_pass if self._reopens else self.passes:
-            yield from self._read_again(state["calls"])
-        self._attributes.restore(state["attributes"])
+            yield from self._read_again(state["calls"], state["attributes"]["start"])
+        self._attributes.restore(attributes)
 
-    def _read_again(self, calls: int) -> Iterator[Any]:
+    def _read_again(self, calls: int, attributes: Values) -> Iterator[Any]:
         if self._reopens or self._iterator is None:
             self._iterator = None  # its workers go before the new ones come
             rng.restore(self._generators(), self._start)
-            self._attributes.restore(self._start_attributes)
+            self._attributes.restore(attributes)
             self._iterator, self.calls = self._open(), 0
         while self.calls < calls:
             self.calls += 1
@@ -193,6 +191,7 @@ class Replayed(Cursor):
         super().skip(max(0, count - self._spent_ahead), progress)
 
     def close(self) -> None:
+        self._attributes.close()
         if self._reopens:
             self._iterator = None
 

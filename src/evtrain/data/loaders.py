@@ -192,6 +192,7 @@ class Indexed(Cursor):
         self._ahead = deque(indices for number, indices in entries if number >= self._taken)
 
     def close(self) -> None:
+        self._order.close()
         self._batches = self._rebuilt = None
 
 
@@ -210,7 +211,8 @@ class _PersistentStream(_LoaderPass):
         return iter(self._rebuilt)
 
     def close(self) -> None:
-        self._iterator = self._rebuilt = None
+        super().close()
+        self._rebuilt = None
 
 
 class _Reiterable:

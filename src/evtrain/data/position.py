@@ -28,6 +28,7 @@ class Position:
 
     _feed: Feed
     _cursor: Cursor
+    _first_length: float | None
 
     def __init__(self) -> None:
         self.chance = Chance({})
@@ -39,14 +40,16 @@ class Position:
     def follow(self, feed: Feed, device: torch.device, done: int) -> bool:
         """Read `feed` from now on. Says whether it can be the data that the epoch was reading."""
         self.chance.generators = rng.global_generators(device)
+        length = length_of(feed.source)
         same = self._following and feed.source is self._feed.source
         if self._following and not same:
             other_stream = feed.full_length is None and feed.dataset is not self._feed.dataset
             self._pending = self.state_dict(done) if done and not other_stream else None
         if not same:
+            self._first_length = length
             self._cursor, self._taken, self._anchor = cursor_for(feed.source, self.chance), 0, {}
         self._feed, self._following = feed, True
-        if done and self._pending is not None and self._pending["length"] != length_of(feed.source):
+        if done and self._pending is not None and length not in self._pending["lengths"]:
             self._pending, same = None, False
         if done and not same and self._pending is None:
             logger.warning("The training data is not what it was, so the epoch begins anew.")
@@ -99,7 +102,8 @@ class Position:
 
     def _state_now(self) -> State:
         return {
-            "length": length_of(self._feed.source),
+            # A hook may change the length, and in a resumed run has not yet when this is compared.
+            "lengths": [self._first_length, length_of(self._feed.source)],
             "kind": self._cursor.kind,
             "cursor": self._cursor.state_dict(),
             "generators": rng.read(rng.data_generators(self._feed.source)),

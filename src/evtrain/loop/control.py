@@ -145,7 +145,7 @@ class Control:
             case Validate():
                 return self._validate_now()
             case ScaleLearningRate() if ticket.repeated:
-                return "its hook ran again after a resume, and the saved rates have it already"
+                return "its hook has run for this epoch before, so the rates have it already"
             case ScaleLearningRate(factor=factor, optimizer=name):
                 assert run.optimization is not None
                 try:

@@ -1,6 +1,7 @@
 """Holding a signal back until the fit has finished its step and saved."""
 
 import contextlib
+import functools
 import mmap
 import os
 import signal
@@ -24,7 +25,12 @@ class _Claim(NamedTuple):
 
 
 _claims: dict[int, _Claim] = {}
-_fitting = mmap.mmap(-1, 1)  # whether there are claims, in memory that forked workers share
+
+
+@functools.cache
+def _fitting(pid: int) -> mmap.mmap:
+    """Whether that process has claims, in a byte that the workers it forks can see."""
+    return mmap.mmap(-1, 1)
 
 
 class Signals:
@@ -65,7 +71,7 @@ class Signals:
         if number not in _claims:
             _claims[number] = _Claim(signal.getsignal(number), [])
             signal.signal(number, _handle)
-            _fitting[0] = True
+            _fitting(os.getpid())[0] = True
         _claims[number].holders.append(self)
         self._undo.callback(self._release, number)
         return _claims[number].previous
@@ -76,7 +82,7 @@ class Signals:
                 if signal.getsignal(number) is _handle:
                     signal.signal(number, claim.previous)
                 del _claims[number]
-                _fitting[0] = bool(_claims)
+                _fitting(os.getpid())[0] = bool(_claims)
             claim.holders.remove(self)
 
     def note(self, number: int) -> None:
@@ -136,19 +142,21 @@ def _after_fork() -> None:
     # A worker sets its handlers first of all, so ours have to be set from there.
     set_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
 
+    needed = _fitting(os.getppid())
+
     def set_both() -> None:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
         set_handlers()
         for number in _STOPS:
-            signal.signal(number, _leave_unless_needed)
+            signal.signal(number, functools.partial(_leave_unless, needed))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     signal_handling._set_worker_signal_handlers = set_both  # type: ignore[attr-defined]
 
 
-def _leave_unless_needed(number: int, frame: FrameType | None) -> None:
+def _leave_unless(needed: mmap.mmap, number: int, frame: FrameType | None) -> None:
     """Not ignored, or the parent would wait for ever for a worker that it ends as it exits."""
-    if not _fitting[0]:
+    if not needed[0]:
         os._exit(0)
 
 

@@ -154,7 +154,8 @@ class Training:
             logger.warning(
                 "The model is in eval mode but for a part. `model.train()` wakes it all."
             )
-        set_epoch(self._feed.source, run.epoch)  # a sampler's length may depend on it
+        if run.batches_in_epoch:  # a sampler's length may depend on the epoch
+            set_epoch(self._feed.source, run.epoch)
         run.validation_data = [feed.source for feed in self._validation_feeds]
         if not run.position.follow(self._feed, run.device, run.batches_in_epoch):
             run.batches_in_epoch, run.tally.means = 0, Means()
@@ -223,7 +224,7 @@ class Training:
         """Train to the end of the epoch or until cut short. Says whether another can follow."""
         session, run, feed = self._session, self._run, self._feed
         set_epoch(feed.source, run.epoch)
-        session.bus.inbox.repeating = threading.get_ident() if session.resumption else None
+        session.bus.inbox.repeating = threading.get_ident() if run.batches_in_epoch else None
         session.emit(
             BeforeTrainEpoch,
             total_batches=self._forecast.batches_in_epoch(),
