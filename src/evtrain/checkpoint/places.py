@@ -100,9 +100,6 @@ def check_writable(directory: Path) -> None:
         _make(directory)
         (directory / ".probe").write_bytes(b"evtrain")
         (directory / ".probe").unlink()
-        if is_local(directory):
-            with contextlib.suppress(PermissionError):
-                _sync(directory.parent)
 
 
 def _make(folder: Path) -> None:
@@ -120,7 +117,7 @@ def committing(destination: Path) -> Iterator[Path]:
         try:
             yield destination
         except BaseException:
-            with contextlib.suppress(Exception):  # the next sweep gets it
+            with contextlib.suppress(Exception):  # `make_ready` gets it next time
                 _remove(destination)
             raise
         return
@@ -193,9 +190,12 @@ def set_aside(folder: Path) -> Path:
     return target
 
 
-def sweep(directory: Path) -> None:
-    """Remove what a killed writer left."""
+def make_ready(directory: Path) -> None:
+    """Before a run's first save. Removes what a killed writer left."""
     committed = {path.name for path in listing(directory)}
+    if is_local(directory) and not committed:  # the folder is new itself
+        with contextlib.suppress(PermissionError):
+            _sync(directory.parent)
     for path in children(directory):
         if _LEFTOVER.fullmatch(path.name) and is_local(path):
             shutil.rmtree(path, ignore_errors=True)

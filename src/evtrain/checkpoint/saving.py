@@ -69,7 +69,7 @@ class Saving:
 
     def save_if_due(self) -> None:
         run = self._run
-        if (run.epoch, run.validations) != (self._epoch, self._validations):
+        if run.epoch != self._epoch or run.validations != self._validations:
             epoch_ended, score = run.epoch != self._epoch, self._new_score()
             if epoch_ended or score is not None:
                 self._save(score)
