@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import pickle
 import shutil
 import subprocess
 from pathlib import Path
@@ -550,3 +551,11 @@ def test_a_step_saved_again_replaces_no_best_by_another_metric():
     trainer.send(ev.Validate())
     trainer.fit(ones(3), ones(1), resume="auto")
     assert names() == ["1", "3"]
+
+
+def test_checkpoint_options_can_be_sent_to_another_process():
+    checkpoint = ev.Checkpoint(keep=2, every_n_steps=3, include="w", directory="kept")
+    quiet(checkpoint=checkpoint).fit(ones(1))
+    shutil.rmtree("kept")
+    quiet(checkpoint=pickle.loads(pickle.dumps(checkpoint))).fit(ones(7))
+    assert names("kept") == [".lock", "6", "7"]

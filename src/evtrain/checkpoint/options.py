@@ -63,6 +63,11 @@ class Checkpoint:
         self.shelves = weakref.WeakKeyDictionary[Run, Shelf]()
         self._selections = weakref.WeakKeyDictionary[Run, Selection]()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as for another process, has the options and none of the runs."""
+        timing = self.keep, self.every_n_steps, self.every_minutes
+        return type(self), (self.monitor, self.mode, *timing, self.include, self.directory)
+
     @property
     def last_path(self) -> Path | None:
         return self._shelf.last if self._shelf else None

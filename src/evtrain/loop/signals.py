@@ -141,7 +141,6 @@ def _after_fork() -> None:
     # Schedulers signal every process of a job, and the fit needs its loader workers to the end.
     # A worker sets its handlers first of all, so ours have to be set from there.
     set_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
-
     needed = _fitting(os.getppid())
 
     def set_both() -> None:
