@@ -1,8 +1,10 @@
 """Kills a training process at random moments, and checks that it resumes to the same bits."""
 
 import argparse
+import contextlib
 import logging
 import multiprocessing
+import os
 import random
 import signal
 import sys
@@ -35,6 +37,7 @@ def step(model, batch):
 
 def train(log_dir, checkpoint, max_steps, workers, report):
     """A job with shuffling, augmentation, dropout, a schedule, validation and an average."""
+    os.setsid()  # so that its workers can be found once it is dead
     torch.set_num_threads(1)
     torch.manual_seed(0)
     data = Augmented(torch.randn(100, 32), torch.randint(4, (100,)))
@@ -86,6 +89,9 @@ class Process:
     def kill(self):
         """Returns the steps that it has reported."""
         self._process.kill()
+        # A worker forked just before that would never learn from torch that its parent is gone.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         return self.wait(-signal.SIGKILL)
 
     def wait(self, expected_status=0):

@@ -141,21 +141,21 @@ def _after_fork() -> None:
     # Schedulers signal every process of a job, and the fit needs its loader workers to the end.
     # A worker sets its handlers first of all, so ours have to be set from there.
     set_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
-    needed = _fitting(os.getppid())
+    parent = os.getppid()
 
     def set_both() -> None:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
         set_handlers()
         for number in _STOPS:
-            signal.signal(number, functools.partial(_leave_unless, needed))
+            signal.signal(number, functools.partial(_leave_unless_needed, parent))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     signal_handling._set_worker_signal_handlers = set_both  # type: ignore[attr-defined]
 
 
-def _leave_unless(needed: mmap.mmap, number: int, frame: FrameType | None) -> None:
+def _leave_unless_needed(parent: int, number: int, frame: FrameType | None) -> None:
     """Not ignored, or the parent would wait for ever for a worker that it ends as it exits."""
-    if not needed[0]:
+    if os.getppid() != parent or not _fitting(parent)[0]:
         os._exit(0)
 
 
