@@ -190,9 +190,8 @@ def set_aside(folder: Path) -> Path:
     return target
 
 
-def make_ready(directory: Path) -> None:
+def make_ready(directory: Path, committed: set[str]) -> None:
     """Before a run's first save. Removes what a killed writer left."""
-    committed = {path.name for path in listing(directory)}
     if is_local(directory) and not committed:  # the folder is new itself
         with contextlib.suppress(PermissionError):
             _sync(directory.parent)

@@ -118,7 +118,7 @@ class Shelf:
             if each.path.name in self._known or each.manifest.run_id != self._run_id
         ]
         if not self._swept:
-            places.make_ready(self.directory)
+            places.make_ready(self.directory, self._known)
             self._swept = True
 
     def _write(

@@ -72,13 +72,12 @@ class Control:
     def fail_once_saved(self, error: Exception) -> None:
         self.stopping, self._verdict = True, self._verdict or error
 
-    def excuses(self, error: Exception) -> bool:
-        """Whether a signal explains why reading data has failed. If so, the run stops as usual."""
+    def stop_or_raise(self, error: Exception) -> None:
+        """Reading data has failed. If a signal explains that, the run stops as usual."""
         if self._session.signals.received is None:
-            return False
+            raise error
         logger.warning("After the signal, the data could not be read. %s", describe(error))
         self.stopping = True
-        return True
 
     def boundary(self) -> None:
         if self.saver is not None:

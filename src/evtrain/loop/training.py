@@ -175,8 +175,7 @@ class Training:
                 with contextlib.suppress(_ReplayStopped), self._run.detour({}):
                     self._run.position.catch_up(self._report_replay)
             except Exception as error:
-                if not self._control.excuses(error):
-                    raise
+                self._control.stop_or_raise(error)
 
     def _report_replay(self, done: int, total: int) -> None:
         if done == total or time.monotonic() >= self._next_report:
@@ -288,8 +287,7 @@ class Training:
                 # No look-ahead past the window: a loader may draw from the global generators.
                 window = position.take(size)
             except Exception as error:
-                if not control.excuses(error):
-                    raise
+                control.stop_or_raise(error)
                 return False
             if not window or at_limit:
                 return not window
@@ -326,8 +324,7 @@ class Training:
             if self._control.stopping or self._evaluation.run(scheduled=scheduled) is None:
                 return False
         except Exception as error:
-            if not self._control.excuses(error):
-                raise
+            self._control.stop_or_raise(error)
             return False
         run.validations, run.looked_at = run.validations + 1, run.iter
         if scheduled:  # only these move a schedule, so that looking never changes the result
