@@ -71,5 +71,6 @@ from .metrics.running import TensorRunningAccum as TensorRunningAccum
 from .subscribers.hub import MessageHub as MessageHub
 from .subscribers.progress import ProgressBar as ProgressBar
 from .subscribers.tensorboard import TensorBoardLogger as TensorBoardLogger
+from .subscribers.tracker import Tracker as Tracker
 from .trainer import Result as Result
 from .trainer import Trainer as Trainer

@@ -202,7 +202,7 @@ class BuiltIns:
             self._claim_folders(claims, saves=checkpoint is not None)
             log_dir, logger = self.log_dir, self.logger
         if checkpoint and log_dir and (directory := self._checkpoint_directory()):
-            checkpoint.attach(session, directory, resumption, logger)
+            checkpoint.attach(session, directory, resumption)
         elif resumption:
             resumption.apply()
         if logger and logger.logs_graph and session.verb == "fit" and not session.run.iter:

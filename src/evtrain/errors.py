@@ -1,6 +1,7 @@
 """Everything evtrain raises on its own account."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable, Sequence
 
 
@@ -41,6 +42,15 @@ def suggest(name: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(name), names, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}Known names: {', '.join(names) or 'none'}."
+
+
+def require(feature: str, extra: str, *modules: str) -> None:
+    """Refuse a feature whose optional libraries are missing."""
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise ConfigurationError(
+            f"{feature} needs {some(missing)}. Run `pip install 'evtrain[{extra}]'`, "
+            f"or `pip install '.[{extra}]'` in a checkout."
+        )
 
 
 def some(items: Sequence[str], shown: int = 5) -> str:

@@ -79,6 +79,11 @@ class _Iteration(Event):
     updated: bool = False
 
 
+class _TrainIteration(_Iteration):
+    updated: bool = True
+    learning_rates: _Numbers = Field(default_factory=dict, validate_default=True)
+
+
 class _Epoch(_Rare):
     total_batches: int | None = None
 
@@ -140,17 +145,12 @@ class AfterTrainEpoch(_Epoch, _Measured):
     complete: bool = True
 
 
-class BeforeTrainIter(_Iteration, _LeadsToUpdate):
+class BeforeTrainIter(_TrainIteration, _LeadsToUpdate):
     """A training batch is on the device. `updated` says whether it closes its window."""
 
-    updated: bool = True
-    learning_rates: _Numbers = Field(default_factory=dict, validate_default=True)
 
-
-class AfterTrainIter(_Iteration, _Measured):
+class AfterTrainIter(_TrainIteration, _Measured):
     """A training batch is done. `metrics` are means over the accumulation window so far."""
-
-    updated: bool = True
 
     def falls_on(self, every_n_steps: int) -> bool:
         return self.updated and self.step % every_n_steps == 0

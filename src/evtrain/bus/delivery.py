@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -101,10 +101,9 @@ class Delivery:
     def _markers(self) -> dict[Actor, Future[None]]:
         return {actor: actor.mailbox.mark() for actor in self.actors}
 
-    def wait_for(self, owner: object) -> None:
-        """Give one subscriber a moment to handle what has been published. For any thread."""
-        boxes = [actor.mailbox for actor in self.actors]
-        if boxes := [box for box in boxes if box.subscription.owner is owner]:
+    def wait_for(self, chosen: Callable[[Subscription], bool]) -> None:
+        """Give these subscribers a moment to handle what has been published. For any thread."""
+        if boxes := [a.mailbox for a in self.actors if chosen(a.mailbox.subscription)]:
             wait([self.bus.dispatched()], _GRACE_S)
             wait([box.mark() for box in boxes], _GRACE_S)
 

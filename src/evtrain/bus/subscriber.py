@@ -16,13 +16,15 @@ class Subscriber:
     """An observer with one mailbox. Mark its handlers with `@ev.on(EventType)`.
 
     Set the options on the class or the instance. With `patience_s`, events may gather that
-    long before it is woken: each waking takes the GIL from the training thread.
+    long before it is woken: each waking takes the GIL from the training thread. With
+    `precedes_checkpoints`, a checkpoint waits up to a second for it, so a kill leaves it no gap.
     """
 
     capacity: int = DEFAULT_CAPACITY
     overflow: Overflow = "spill"
     critical: bool = False
     patience_s: float = 0.0
+    precedes_checkpoints: bool = False
 
     def caught_up(self) -> None:
         """Called when the mailbox runs empty and before a flush ends: write buffers here."""
@@ -64,7 +66,9 @@ class Subscription:
         self.capacity = capacity
         self.overflow = overflow
         self.critical = critical
-        self.patience_s = owner.patience_s if isinstance(owner, Subscriber) else 0.0
+        options = owner if isinstance(owner, Subscriber) else Subscriber
+        self.patience_s = options.patience_s
+        self.precedes_checkpoints = options.precedes_checkpoints
         for route in self.table.routes:
             check_signature(route.function, "The subscriber", "event")
 

@@ -51,6 +51,7 @@ class Manifest(BaseModel):
     epoch: int
     iter: int
     step: int
+    seq: int = 0  # of the last event before the snapshot
     metrics: dict[str, Float]
     score: Score | None = None
     permanent: bool = False

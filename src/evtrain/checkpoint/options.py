@@ -80,9 +80,7 @@ class Checkpoint:
         if run in self._selections:
             self._selections[run].check_base(saved, weights, live_state(run.model))
 
-    def attach(
-        self, session: Session, directory: Path, resumption: Resumption | None, log: object
-    ) -> None:
+    def attach(self, session: Session, directory: Path, resumption: Resumption | None) -> None:
         """Become the saver of one fit. The resumption is applied once nothing can refuse it."""
         run, shelf = session.run, self.shelves.get(session.run)
         if self.ranking:
@@ -100,4 +98,4 @@ class Checkpoint:
             if resumption or not run.iter:
                 shelf.revision = run.revision
         self._shelf = self.shelves[run] = shelf
-        session.control.saver = Saving(self, session, shelf, self._selections.get(run), log)
+        session.control.saver = Saving(self, session, shelf, self._selections.get(run))

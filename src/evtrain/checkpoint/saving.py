@@ -35,21 +35,13 @@ _ABANDON_WAIT_S = 1.0
 
 
 class Saving:
-    """One fit's saves. One is in flight at a time, because snapshots share their buffers.
-
-    `log` is a subscriber that should have written its part before a checkpoint counts.
-    """
+    """One fit's saves. One is in flight at a time, because snapshots share their buffers."""
 
     def __init__(
-        self,
-        options: "Checkpoint",
-        session: Session,
-        shelf: Shelf,
-        selection: Selection | None,
-        log: object,
+        self, options: "Checkpoint", session: Session, shelf: Shelf, selection: Selection | None
     ) -> None:
         self._epoch, self._validations = session.run.epoch, session.run.validations
-        self._options, self._shelf, self._log = options, shelf, log
+        self._options, self._shelf = options, shelf
         self._session, self._run, self._selection = session, session.run, selection
         self._guards: list[Any] = []
         self._snapshotter = Snapshotter(session.device)
@@ -118,6 +110,7 @@ class Saving:
         session.control.read_clock()
         live = contents.gather(session, self._selection)
         counters: Any = {"epoch": run.epoch, "iter": run.iter, "step": run.step}
+        counters["seq"] = session.bus.seq
         manifest = Manifest(**counters, metrics=run.latest, score=score, left_out=live.left_out)
         snapshot = self._snapshotter.take(live.files, live.patient)
         fence = session.device.fence()
@@ -178,7 +171,7 @@ class Saving:
                             "saved. Lower the learning rate, or look for a NaN gradient."
                         )
             if bus.delivery is not None:  # or a kill could leave a gap in the curves
-                bus.delivery.wait_for(self._log)
+                bus.delivery.wait_for(lambda each: each.precedes_checkpoints)
             writers = {name: saver_of(content) for name, content in files.items()}
             path = shelf.add(manifest, writers, self._abandoned)
         except CheckpointError:

@@ -271,6 +271,7 @@ class Updater:
             AfterTrainIter,
             batch_idx=self._run.batches_in_epoch - 1,
             updated=updated,
+            learning_rates=self._rates,
             metrics=metrics,
             prog_bar=recorder.tally.prog_bar,
         )

@@ -12,7 +12,8 @@ import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-_MAX_BUFFER_BYTES = 1 << 20
+from evtrain.files import AppendFile
+
 _MAX_TEMPLATES = 64
 _pack_length, _pack_crc = struct.Struct("<Q").pack, struct.Struct("<I").pack
 
@@ -28,21 +29,18 @@ def _header(size: int) -> bytes:
     return _pack_length(size) + _masked_crc(_pack_length(size))
 
 
-class EventFile:
-    """The file is open only while a batch is written, so no handle is left to leak."""
-
+class EventFile(AppendFile):
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # Readers go through a folder's files in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        self._path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{os.getpid()}"
-        self._buffer = bytearray()
+        super().__init__(folder / f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{os.getpid()}")
         self._templates: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
         self.add(0, file_version="brain.Event:2")
 
     def may_restart(self, names: Iterable[str]) -> bool:
         """Whether these scalars begin a log or rewrite one. New names only add to a log."""
-        older = [path for path in self._path.parent.glob("*tfevents*") if path != self._path]
+        older = [path for path in self.path.parent.glob("*tfevents*") if path != self.path]
         tags = [Summary.Value(tag=name).SerializeToString() for name in names]
         return not older or any(tag in data for data in map(Path.read_bytes, older) for tag in tags)
 
@@ -51,7 +49,7 @@ class EventFile:
         self.add(step, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, step: int, wall_time: float | None = None, **content: Any) -> None:
-        self._append(Event(step=step, wall_time=wall_time or time.time(), **content))
+        self._add_record(Event(step=step, wall_time=wall_time or time.time(), **content))
 
     def add_scalars(self, step: int, wall_time: float, scalars: Mapping[str, float]) -> None:
         """One record for all of `scalars`. The message is reused while the names stay the same."""
@@ -66,18 +64,8 @@ class EventFile:
         event.step, event.wall_time = step, wall_time
         for slot, value in zip(slots, scalars.values(), strict=True):
             slot.simple_value = value
-        self._append(event)
+        self._add_record(event)
 
-    def _append(self, event: Any) -> None:
+    def _add_record(self, event: Any) -> None:
         data = event.SerializeToString()
-        self._buffer += _header(len(data)) + data + _masked_crc(data)
-        if len(self._buffer) >= _MAX_BUFFER_BYTES:
-            self.flush()
-
-    def flush(self) -> None:
-        """Write what is buffered. After a failure the next call goes on from the same byte."""
-        if not self._buffer:
-            return
-        with self._path.open("ab", buffering=0) as file:
-            while self._buffer:
-                del self._buffer[: file.write(self._buffer)]
+        self.append(_header(len(data)) + data + _masked_crc(data))

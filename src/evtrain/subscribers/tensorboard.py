@@ -14,11 +14,11 @@ import yaml
 
 from evtrain import events
 from evtrain.bus.routes import on
-from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
 from evtrain.errors import ConfigurationError
 from evtrain.subscribers import summaries
 from evtrain.subscribers.event_file import EventFile
-from evtrain.values import Metrics, as_dict, flatten, local_only, plain_mapping
+from evtrain.subscribers.tracker import Tracker
+from evtrain.values import flatten, local_only, plain_mapping
 
 logger = logging.getLogger("evtrain")
 
@@ -53,10 +53,10 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     return numbers
 
 
-class TensorBoardLogger(Subscriber):
+class TensorBoardLogger(Tracker):
     """Writes to `save_dir/name/version_N/sub_dir`. Its methods also work without a trainer."""
 
-    patience_s = BUILT_IN_PATIENCE_S
+    precedes_checkpoints = True
 
     def __init__(
         self,
@@ -79,9 +79,6 @@ class TensorBoardLogger(Subscriber):
         self._in_run = False
         self._last_step = -1
         self._hparams_unwritten = False
-        self._every_n_steps = 1
-        self._cut_epoch: events.AfterTrainEpoch | None = None
-        self._rates: Mapping[str, float] = Metrics({})
         self._lock = threading.RLock()  # a hook may log while the subscriber's thread does
 
     @classmethod
@@ -124,7 +121,7 @@ class TensorBoardLogger(Subscriber):
             if metrics is None and self.default_hp_metric:
                 metrics = {"hp_metric": -1}
             if metrics:
-                self._scalars(0, time.time(), _numbers(metrics))
+                self.add_scalars(0, time.time(), _numbers(metrics))
                 self.caught_up()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -138,7 +135,7 @@ class TensorBoardLogger(Subscriber):
                 and self._open().may_restart(scalars)
             ):
                 self._start_at(step)
-            self._scalars(self._last_step + 1 if step is None else step, time.time(), scalars)
+            self.add_scalars(self._last_step + 1 if step is None else step, time.time(), scalars)
             self.caught_up()
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
@@ -164,10 +161,8 @@ class TensorBoardLogger(Subscriber):
 
     # As a subscriber
 
-    @on(events.BeforeRun)
-    def before_run(self, event: events.BeforeRun) -> None:
+    def begin(self, event: events.BeforeRun) -> None:
         with self._lock:
-            self._every_n_steps = event.log_every_n_steps
             self._in_run = True
             # A test must not write over the training that its folder holds.
             if event.verb == "fit" or not (self.log_dir / "hparams.yaml").exists():
@@ -177,41 +172,15 @@ class TensorBoardLogger(Subscriber):
                     self._file, self._started, self._last_step = None, False, event.step
                 self._start_at(event.step + 1)
             if self.default_hp_metric and event.verb == "fit" and not event.step:
-                self._scalars(0, event.time, {"hp_metric": -1})
-
-    @on(events.BeforeTrainIter)
-    def before_train_iter(self, event: events.BeforeTrainIter) -> None:
-        self._rates = event.learning_rates
-
-    @on(events.AfterTrainIter)
-    def after_train_iter(self, event: events.AfterTrainIter) -> None:
-        if event.updated and event.step % self._every_n_steps == 0:
-            scalars = {**as_dict(self._rates), **as_dict(event.metrics)}
-            self._scalars(event.step, event.time, scalars)
-
-    @on(events.AfterTrainEpoch, events.AfterValEpoch, events.AfterTestEpoch)
-    def after_epoch(self, event: Any) -> None:
-        if not getattr(event, "complete", True):
-            self._cut_epoch = event
-        elif not getattr(event, "sanity", False):
-            self._scalars(event.step, event.time, event.metrics)
-
-    @on(events.MetricsLogged)
-    def metrics_logged(self, event: events.MetricsLogged) -> None:
-        if not event.per_step or event.step % self._every_n_steps == 0:
-            self._scalars(event.step, event.time, event.metrics)
+                self.add_scalars(0, event.time, {"hp_metric": -1})
 
     @on(events.MediaLogged)
     def media_logged(self, event: events.MediaLogged) -> None:
         with self._lock:
             self._open().add(event.step, event.time, summary=summaries.media(event))
 
-    @on(events.AfterRun)
-    def after_run(self, event: events.AfterRun) -> None:
-        cut, self._cut_epoch, self._in_run = self._cut_epoch, None, False
-        # The means of a stopped epoch would stay as a stray point once the run has gone on.
-        if cut is not None and event.status == "finished":
-            self._scalars(cut.step, cut.time, cut.metrics)
+    def end(self, event: events.AfterRun) -> None:
+        self._in_run = False
         self.finalize()
 
     def caught_up(self) -> None:
@@ -219,11 +188,11 @@ class TensorBoardLogger(Subscriber):
             if self._file is not None:
                 self._file.flush()
 
-    def _scalars(self, step: int, wall_time: float, scalars: Mapping[str, float]) -> None:
+    def add_scalars(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
         if scalars:
             with self._lock:
                 self._write_hparams()
-                self._open().add_scalars(step, wall_time, scalars)
+                self._open().add_scalars(step, time, scalars)
                 self._last_step = step
 
     def _add_hparams(self, params: dict[Any, Any]) -> None:
