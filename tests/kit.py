@@ -17,7 +17,7 @@ import evtrain as ev
 
 ROOT = Path(__file__).parent.parent
 WAIT_S = 30  # a bound on waits that end at once when all is well
-QUIET = {"logger": False, "checkpoint": False, "progress_bar_refresh_rate": 0}
+QUIET = {"logger": False, "checkpoint": False, "journal": False, "progress_bar_refresh_rate": 0}
 
 
 class Scale(nn.Module):

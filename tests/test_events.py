@@ -29,7 +29,7 @@ def test_every_event_has_defaults_a_schema_and_a_round_trip(cls):
     for mode in ("validation", "serialization"):
         properties = cls.model_json_schema(mode=mode)["properties"]
         assert properties.keys() >= {"type", "seq", "time", "rank", "epoch", "iter", "step"}
-        assert properties["type"]["const"] == event.type
+        assert properties["type"].get("const") == (None if cls is ev.UnknownEvent else event.type)
 
 
 def test_type_is_the_snake_case_name():

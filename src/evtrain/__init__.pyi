@@ -1,4 +1,5 @@
 # The public API. `__init__.py` reads this file and imports each name when it is first used.
+from . import testing as testing
 from .bus.ambient import publish as publish
 from .bus.ambient import send as send
 from .bus.inbox import Ticket as Ticket
@@ -22,6 +23,8 @@ from .device.backends import Device as Device
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigurationError as ConfigurationError
 from .errors import EvtrainError as EvtrainError
+from .errors import JournalError as JournalError
+from .errors import MonitorError as MonitorError
 from .errors import NonFiniteLossError as NonFiniteLossError
 from .errors import SubscriberError as SubscriberError
 from .events import AfterRun as AfterRun
@@ -55,9 +58,11 @@ from .events import MetricsLogged as MetricsLogged
 from .events import NonFiniteLoss as NonFiniteLoss
 from .events import Stalled as Stalled
 from .events import SubscriberFailed as SubscriberFailed
+from .events import UnknownEvent as UnknownEvent
 from .events import parse_event as parse_event
 from .hooks.early_stopping import EarlyStopping as EarlyStopping
 from .hooks.ema import EMA as EMA
+from .journal.replay import replay as replay
 from .loop.hooks import Hook as Hook
 from .loop.optimization import Schedule as Schedule
 from .loop.run import Run as Run
@@ -68,6 +73,10 @@ from .metrics.media import Histogram as Histogram
 from .metrics.media import Image as Image
 from .metrics.media import Text as Text
 from .metrics.running import TensorRunningAccum as TensorRunningAccum
+from .monitor.client import Connection as Connection
+from .monitor.client import connect as connect
+from .monitor.server import MonitorServer as MonitorServer
+from .monitor.status import RunStatus as RunStatus
 from .subscribers.hub import MessageHub as MessageHub
 from .subscribers.progress import ProgressBar as ProgressBar
 from .subscribers.tensorboard import TensorBoardLogger as TensorBoardLogger

@@ -16,6 +16,8 @@ from evtrain.checkpoint.options import Checkpoint
 from evtrain.checkpoint.restoring import Resumption
 from evtrain.device import rng
 from evtrain.errors import CheckpointError, ConfigurationError
+from evtrain.files import LOCK
+from evtrain.journal.writer import Journal
 from evtrain.loop.run import Run
 from evtrain.loop.session import Session
 from evtrain.loop.settings import Settings
@@ -27,7 +29,7 @@ _logger = logging.getLogger("evtrain")
 
 T = TypeVar("T")
 
-_LOCK = ".lock"
+_CLAIM_WAIT_S = 0.2  # a monitor that looks at the lock holds it for an instant
 _KINDS = (ProgressBar, TensorBoardLogger, Checkpoint)
 
 
@@ -43,7 +45,7 @@ class FolderClaims(contextlib.ExitStack):
         if folder.resolve() in self._held:
             return
         try:
-            self.enter_context(filelock.FileLock(folder / _LOCK, blocking=False))
+            self.enter_context(filelock.FileLock(folder / LOCK, timeout=_CLAIM_WAIT_S))
         except filelock.Timeout:
             raise ConfigurationError(
                 f"{folder} is in use by another process or trainer. Wait for that run to end, or "
@@ -53,10 +55,11 @@ class FolderClaims(contextlib.ExitStack):
 
 
 class BuiltIns:
-    """The hub, the bar, the logger and checkpointing. One that the user passes wins."""
+    """The hub, the bar, the logger, the journal and checkpointing. The user's own one wins."""
 
     def __init__(self, settings: Settings, logger: Any, checkpoint: Any) -> None:
         self.hub = MessageHub()
+        self.journal: Journal | None = None  # of the latest verb
         self._given: dict[type, Any] = {}
         self._folder = settings.log_dir, settings.default_root_dir
         self._claimed: Path | None = None
@@ -181,33 +184,42 @@ class BuiltIns:
             directory = self._checkpoint_directory()
             if saves and directory and places.is_local(directory):
                 real = directory.resolve()
-                in_a_run = real.name == "checkpoints" and (real.parent / _LOCK).exists()
+                in_a_run = real.name == "checkpoints" and (real.parent / LOCK).exists()
                 if directory.is_symlink() and not real.exists():
                     raise FileNotFoundError(f"{directory} links to {real}, which is not there")
                 claims.claim(real.parent if in_a_run else real)
         except OSError as error:
             raise ConfigurationError(
                 f"Cannot make or write to the run's folder: {error}. Choose another log_dir, or "
-                "write nothing with logger=False and checkpoint=False."
+                "write nothing with logger=False, checkpoint=False and journal=False."
             ) from error
 
     def attach(
         self, session: Session, claims: FolderClaims, resumption: Resumption | None
     ) -> tuple[list[Subscription], Path | None]:
         """The subscriptions for one run, and the folder that it writes to, if any."""
-        logger = log_dir = None
+        logger = log_dir = journal = None
+        settings, run, bus = session.settings, session.run, session.bus
         checkpoint = self.checkpoint if session.verb == "fit" else None
         logs = self._logs or TensorBoardLogger in self._given
-        if (logs or checkpoint) and not session.settings.fast_dev_run:
+        if (logs or checkpoint or settings.journal) and not settings.fast_dev_run:
             self._claim_folders(claims, saves=checkpoint is not None)
             log_dir, logger = self.log_dir, self.logger
+            journal = Journal(log_dir) if settings.journal else None
         if checkpoint and log_dir and (directory := self._checkpoint_directory()):
             checkpoint.attach(session, directory, resumption)
         elif resumption:
             resumption.apply()
-        if logger and logger.logs_graph and session.verb == "fit" and not session.run.iter:
-            model = session.run.model
-            with rng.forked(session.run.generators()):
+        if logger and logger.logs_graph and session.verb == "fit" and not run.iter:
+            model = run.model
+            with rng.forked(run.generators()):
                 example = session.device.move(getattr(model, "example_input_array", None))
                 logger.log_graph(model, example)
-        return [Subscription.of(each) for each in (self.hub, self.bar, logger) if each], log_dir
+        seq = resumption.saved.manifest.seq if resumption else bus.seq
+        bus.seq, self.journal = max(bus.seq, seq), journal
+        if journal:  # last of all: a fit that is refused must roll nothing back
+            origin = journal.origin(run.epoch, run.iter, seq) if session.verb == "fit" else None
+            journal.begin(session.verb, bus.seq, origin)
+            bus.seq = journal.seq
+        defaults = self.hub, self.bar, logger, journal
+        return [Subscription.of(each) for each in defaults if each], log_dir

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from evtrain.errors import ConfigurationError
 from evtrain.values import Message
 
 
@@ -43,6 +44,12 @@ class ScaleLearningRate(Command):
 AnyCommand = Annotated[
     Stop | Pause | Resume | Save | Validate | ScaleLearningRate, Field(discriminator="type")
 ]
+
+
+def check_command(command: object) -> Command:
+    if not isinstance(command, Command):
+        raise ConfigurationError(f"Expected a command such as `ev.Stop()`, got {command!r}.")
+    return command
 
 
 class Outcome(BaseModel):

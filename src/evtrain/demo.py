@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from evtrain.events import AfterValEpoch
 from evtrain.loop.run import Run, log
-from evtrain.metrics.media import Histogram, Text
+from evtrain.metrics.media import Histogram, Image, Text
 from evtrain.trainer import Trainer
 
 CONTEXT, WIDTH, LAYERS, HEADS = 48, 96, 2, 4
@@ -72,45 +72,48 @@ def _texts() -> tuple[str, str]:
     return "\n".join(p for i, p in enumerate(prose) if i % 20), "\n".join(prose[::20])
 
 
-def run_demo(epochs: int, steps: int | None, root: Path) -> None:
-    torch.manual_seed(0)
-    train_text, val_text = _texts()
-    model = CharTransformer("".join(sorted({*train_text, *val_text, *PROMPT})))
+class Demo:
+    def __init__(self, epochs: int, steps: int | None, root: Path) -> None:
+        torch.manual_seed(0)
+        self._train_text, self._val_text = _texts()
+        self._model = CharTransformer(
+            "".join(sorted({*self._train_text, *self._val_text, *PROMPT}))
+        )
+        self.trainer = Trainer(
+            self._model,
+            lambda model: torch.optim.AdamW(model.parameters(), PEAK_RATE, fused=True),
+            step,
+            scheduler=lambda optimizer, run: torch.optim.lr_scheduler.LambdaLR(
+                optimizer, lambda done: min((done + 1) / 30, 1 - done / run.total_steps)
+            ),
+            hparams={"context": CONTEXT, "width": WIDTH, "layers": LAYERS, "peak_rate": PEAK_RATE},
+            max_epochs=epochs,
+            max_steps=steps,
+            gradient_clip_val=1.0,
+            default_root_dir=root,
+        )
+        self.trainer.hook(AfterValEpoch)(self._show_progress)
 
-    def loader(text: str, shuffle: bool) -> DataLoader[tuple[Tensor, ...]]:
-        windows = model.encode(text).unfold(0, CONTEXT + 1, CONTEXT)
+    def _show_progress(self, event: AfterValEpoch, run: Run) -> None:
+        if not event.sanity:
+            log("sample", Text(self._model.sample(120)))
+            log("characters", Histogram(self._model.characters.weight))
+            log("positions", Image((self._model.positions / 2).sigmoid()))
+
+    def _loader(self, text: str, shuffle: bool) -> DataLoader[tuple[Tensor, ...]]:
+        windows = self._model.encode(text).unfold(0, CONTEXT + 1, CONTEXT)
         return DataLoader(TensorDataset(windows), BATCH_SIZE, shuffle=shuffle, drop_last=shuffle)
 
-    trainer = Trainer(
-        model,
-        lambda model: torch.optim.AdamW(model.parameters(), PEAK_RATE, fused=True),
-        step,
-        scheduler=lambda optimizer, run: torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda done: min((done + 1) / 30, 1 - done / run.total_steps)
-        ),
-        hparams={"context": CONTEXT, "width": WIDTH, "layers": LAYERS, "peak_rate": PEAK_RATE},
-        max_epochs=epochs,
-        max_steps=steps,
-        gradient_clip_val=1.0,
-        default_root_dir=root,
-    )
-
-    @trainer.hook(AfterValEpoch)
-    def show_progress(event: AfterValEpoch, run: Run) -> None:
-        if not event.sanity:
-            log("sample", Text(model.sample(120)))
-            log("characters", Histogram(model.characters.weight))
-
-    size = sum(parameter.numel() for parameter in model.parameters())
-    print(f"Training {size:,} parameters on {len(train_text):,} characters of Python's help text.")
-    result = trainer.fit(loader(train_text, shuffle=True), loader(val_text, shuffle=False))
-    assert result.log_dir is not None
-    assert result.checkpoint is not None
-
-    print(
-        f"\nNext-character accuracy on held-out text: {result.metrics['val/acc']:.0%}. A sample:\n"
-    )
-    print(model.eval().sample(300))
-    python, runs = (shlex.quote(str(path)) for path in (sys.executable, result.log_dir.parent))
-    print(f"\nCurves:   {python} -m tensorboard.main --logdir {runs}")
-    print(f"Weights:  torch.load({str(result.checkpoint / 'model.pt')!r})")
+    def run(self) -> None:
+        model, text = self._model, self._train_text
+        size = sum(parameter.numel() for parameter in model.parameters())
+        print(f"Training {size:,} parameters on {len(text):,} characters of Python's help text.")
+        result = self.trainer.fit(self._loader(text, True), self._loader(self._val_text, False))
+        assert result.log_dir is not None
+        if (accuracy := result.metrics.get("val/acc")) is not None:  # a stop may come before it
+            print(f"\nNext-character accuracy on held-out text: {accuracy:.0%}.", end=" ")
+        print(f"A sample:\n\n{model.eval().sample(300)}")
+        python, runs = (shlex.quote(str(path)) for path in (sys.executable, result.log_dir.parent))
+        print(f"\nCurves:   {python} -m tensorboard.main --logdir {runs}")
+        if result.checkpoint is not None:
+            print(f"Weights:  torch.load({str(result.checkpoint / 'model.pt')!r})")

@@ -32,8 +32,16 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not what was written."""
 
 
+class JournalError(EvtrainError):
+    """A journal is missing, damaged or too new."""
+
+
+class MonitorError(EvtrainError):
+    """A run cannot be reached, or its monitor refuses a request."""
+
+
 class SubscriberError(EvtrainError):
-    """A subscriber marked `critical` failed or was abandoned."""
+    """A subscriber failed where that counts: it is `critical`, or was fed a replay."""
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, GetPydanticSchema
+from pydantic import ConfigDict, Field, GetPydanticSchema, ValidationError
 
 from evtrain.commands import AnyCommand, Stop
 from evtrain.errors import ConfigurationError, suggest
-from evtrain.values import Float, Message, Metrics
+from evtrain.values import Float, Message, Metrics, plain
 
 Status = Literal["finished", "stopped", "preempted", "failed"]
 Verb = Literal["fit", "validate", "test", "predict"]
@@ -37,20 +38,50 @@ class Event(Message):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        name = cls.model_fields["type"].default
-        if name in _types and _types[name].__module__ == __name__:
-            raise ConfigurationError(
-                f"{name!r} is the type of a built-in event. Give {cls.__name__} another name."
-            )
         if not cls.__name__.startswith("_"):
-            _types[name] = cls
+            register(cls)
 
     def falls_on(self, every_n_steps: int) -> bool:
         """Whether a handler with this `every_n_steps` gets the event."""
         return not self.frequent or self.step % every_n_steps == 0
 
 
-_types["event"] = Event
+def register(cls: type[Event]) -> None:
+    name = cls.model_fields["type"].default
+    if name in _types and _types[name].__module__ == __name__:
+        raise ConfigurationError(
+            f"{name!r} is the type of a built-in event. Give {cls.__name__} another name."
+        )
+    _types[name] = cls
+
+
+register(Event)
+
+
+def event_types() -> dict[str, type[Event]]:
+    """The event classes that this process has defined, by their `type`."""
+    return dict(_types)
+
+
+def type_names(*classes: type[Event]) -> set[str]:
+    return {cls.model_fields["type"].default for cls in classes}
+
+
+def to_json(event: Event, exclude: set[str] | None = None) -> bytes:
+    """One line that `read_event` takes. A field of no known kind is made plain."""
+    return event.__pydantic_serializer__.to_json(
+        event, exclude=exclude, by_alias=True, round_trip=True, fallback=plain
+    )
+
+
+def read_event(name: str, line: str | bytes) -> Event:
+    """An event that another process wrote, whose class this one may lack or define otherwise."""
+    event: Event
+    try:
+        event = _types.get(name, UnknownEvent).__pydantic_validator__.validate_json(line)
+    except ValidationError:
+        event = UnknownEvent.model_validate_json(line)
+    return event
 
 
 def parse_event(data: str | bytes | Mapping[str, Any]) -> Event:
@@ -62,6 +93,14 @@ def parse_event(data: str | bytes | Mapping[str, Any]) -> Event:
     if isinstance(data, Mapping):
         return _types[name].model_validate(dict(data))
     return _types[name].model_validate_json(data)
+
+
+class UnknownEvent(Event):
+    """A recorded event whose class is not defined here. Its fields are attributes."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "unknown_event"
 
 
 class _Rare(Event):
@@ -104,6 +143,7 @@ class BeforeRun(_Rare):
     verb: Verb = "fit"
     log_dir: str | None = None
     log_every_n_steps: int = 1
+    fast_dev_run: bool = False
     hparams: dict[Any, Any] = Field(default_factory=dict)
 
 
@@ -273,3 +313,10 @@ class Stalled(_Rare):
 
     seconds: float = 0.0
     stack: str = ""
+
+
+BUILT_IN = MappingProxyType(
+    {k: cls for k, cls in _types.items() if cls not in (Event, UnknownEvent)}
+)
+# The journal leaves these out, so that they need not even be built.
+UNRECORDED = BeforeTrainIter, BeforeValIter, BeforeTestIter, BeforeUpdate, AfterUpdate

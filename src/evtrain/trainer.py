@@ -16,7 +16,7 @@ from evtrain.built_ins import BuiltIns, FolderClaims
 from evtrain.bus.aio import EventLoopHost, run_beside_loop
 from evtrain.bus.core import Bus
 from evtrain.bus.inbox import Ticket
-from evtrain.bus.routes import Handler, Route, check_inline, interest, name_of
+from evtrain.bus.routes import Handler, Route, check_inline, interest
 from evtrain.bus.stream import EventStream
 from evtrain.bus.subscriber import (
     DEFAULT_CAPACITY,
@@ -31,7 +31,9 @@ from evtrain.checkpoint.restoring import Part, check_model, load_model, parts_le
 from evtrain.commands import Command, Stop
 from evtrain.device.backends import select_device
 from evtrain.errors import ConfigurationError, EvtrainError
-from evtrain.events import Event, Status, Verb
+from evtrain.events import UNRECORDED, Event, Status, Verb
+from evtrain.journal.replay import Selection
+from evtrain.journal.stream import NO_JOURNAL, history
 from evtrain.loop.evaluation import Evaluation, Step
 from evtrain.loop.hooks import Hook, Hooks
 from evtrain.loop.optimization import Recipe
@@ -156,14 +158,22 @@ class Trainer:
         capacity: int = DEFAULT_CAPACITY,
         overflow: Overflow = "spill",
         critical: bool = False,
+        process: bool = False,
     ) -> Callable[[Handler], Handler]:
         """Subscribe the decorated `f(event)`, plain or `async def`, with a mailbox of its own."""
         wanted = interest(types, every_n_steps)
 
         def add(handler: Handler) -> Handler:
-            routes = [Route(handler, *wanted)]
-            name = name_of(handler)
-            self._bus.subscribe(Subscription(handler, name, routes, capacity, overflow, critical))
+            self._bus.subscribe(
+                Subscription.of_function(
+                    handler,
+                    wanted,
+                    capacity=capacity,
+                    overflow=overflow,
+                    critical=critical,
+                    process=process,
+                )
+            )
             return handler
 
         return add
@@ -190,15 +200,33 @@ class Trainer:
         """Remove a function, subscriber or hook that was added."""
         if not self._bus.unsubscribe(handler) | self._hooks.remove(handler):
             raise ConfigurationError(
-                f"{handler!r} is not one of the handlers that were added. The bar, the logger and "
-                "checkpointing are switched off by their settings."
+                f"{handler!r} is not one of the handlers that were added. The bar, the logger, "
+                "the journal and checkpointing are switched off by their settings."
             )
 
     def events(
-        self, *types: type[Event], capacity: int = DEFAULT_CAPACITY, overflow: Overflow = "spill"
+        self,
+        *types: type[Event],
+        since: int | None = None,
+        capacity: int = DEFAULT_CAPACITY,
+        overflow: Overflow = "spill",
     ) -> EventStream:
-        """The current or next run's events of these types, or of all, for `async for`."""
-        return self._bus.stream(interest(types or (Event,)), capacity, overflow)
+        """The current or next run's events of these types, or of all, for `async for`.
+
+        With `since`, the journal's events after that `seq` come first, and the stream keeps to
+        the types that the journal records.
+        """
+        bus, built_ins, wanted = self._bus, self._built_ins, interest(types or (Event,))
+        if since is None:
+            return EventStream(bus.listen(wanted, capacity, overflow), wanted.types)
+        selection = Selection(types, since)
+        if not (self.settings.journal or built_ins.journal):
+            raise ConfigurationError(NO_JOURNAL)
+        with bus.lock:
+            mailbox = bus.listen(wanted._replace(without=UNRECORDED), capacity, overflow)
+            in_run = bus.delivery is not None and not bus.ended
+        earlier = history(bus, selection, lambda: built_ins.journal, mailbox, in_run)
+        return EventStream(mailbox, wanted.types, since, earlier)
 
     def publish(self, event: Event) -> None:
         """Publish an event of your own, from any thread. It never waits."""
@@ -378,6 +406,7 @@ class Trainer:
                     verb=session.verb,
                     log_dir=log_dir and str(log_dir),
                     log_every_n_steps=session.settings.log_every_n_steps,
+                    fast_dev_run=bool(session.settings.fast_dev_run),
                     hparams=plain(self.hparams),
                 )
                 saved = self._built_ins.path_of("last", run) if log_dir else None

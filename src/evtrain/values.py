@@ -85,6 +85,7 @@ class Metrics(Mapping[str, float]):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
         of_floats = handler.generate_schema(dict[str, Float])
+        of_numbers = handler.generate_schema(dict[str, _JsonNumber])
         from_dict = core_schema.no_info_after_validator_function(Metrics, of_floats)
         return core_schema.json_or_python_schema(
             json_schema=from_dict,
@@ -93,9 +94,16 @@ class Metrics(Mapping[str, float]):
                 [core_schema.is_instance_schema(Metrics), from_dict], mode="left_to_right"
             ),
             serialization=core_schema.plain_serializer_function_ser_schema(
-                as_dict, return_schema=of_floats
+                _serialize, info_arg=True, return_schema=of_numbers
             ),
         )
+
+
+def _serialize(metrics: Metrics, info: core_schema.SerializationInfo) -> Mapping[str, Any]:
+    values = metrics._values
+    if math.isfinite(sum(values.values())) or not info.mode_is_json():
+        return values
+    return {name: _json_number(value) for name, value in values.items()}
 
 
 def as_dict(metrics: Mapping[str, float]) -> dict[str, float]:

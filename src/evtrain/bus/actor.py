@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from evtrain.bus.mailbox import Mailbox
-from evtrain.bus.subscriber import Subscriber
+from evtrain.bus.subscriber import Service, Subscriber
 from evtrain.errors import describe
 
 if TYPE_CHECKING:
@@ -40,8 +40,9 @@ class Actor:
         self.name = mailbox.subscription.name
         self.stats = mailbox.stats
         self.flushing = False
-        self._in_hand = False
+        self._in_hand = 0  # events taken from the mailbox and not yet handled
         self._event_failed = False
+        self._error: BaseException | None = None
         self._marker: Future[None] | None = None
         self._lock = threading.Lock()
         self._async_handlers = {
@@ -50,13 +51,41 @@ class Actor:
             if inspect.iscoroutinefunction(route.function)
         }
         self.thread = threading.Thread(target=self._serve, name=f"evtrain-{self.name}", daemon=True)
+        self._start_error: Exception | None = None
+        try:
+            self._start()
+        except Exception as error:  # reported from the thread, which has to wait for `BeforeRun`
+            self._start_error = error
+
+    def _start(self) -> None:
+        if isinstance(owner := self.mailbox.subscription.owner, Service):
+            owner.start(self.delivery)
+
+    def _finish(self) -> None:
+        if isinstance(owner := self.mailbox.subscription.owner, Service):
+            owner.stop()
+
+    def take_error(self) -> BaseException | None:
+        """The first error since this was last asked."""
+        error, self._error = self._error, None
+        return error
+
+    def fail_for_good(self, error: Exception) -> None:
+        self._error = self._error or error
+        self.stats.error = self.stats.error or describe(error)
+        self.delivery.report(self, error)  # first: a drain ends when its marker is passed
+        self.abandon()
+
+    def join(self, timeout_s: float) -> None:
+        if self.thread.is_alive() and not self.stats.abandoned:
+            self.thread.join(timeout_s)
 
     def abandon(self) -> None:
         """Give up on the subscriber. The event in its hands counts as dropped."""
         with self._lock:
             self.stats.abandoned = True
             self.mailbox.count_dropped(self._in_hand)
-            self._in_hand = False
+            self._in_hand = 0
         self.mailbox.close()
         self._pass_marker()
 
@@ -68,6 +97,9 @@ class Actor:
 
     def _serve(self) -> None:
         current_actor.set(self)
+        if self._start_error is not None:
+            self.fail_for_good(self._start_error)
+            return
         while not self.mailbox.closed:
             self.mailbox.arrival().result()
             try:
@@ -75,9 +107,13 @@ class Actor:
             except Exception as error:  # the backlog is unreadable, and order is promised
                 self._fail(error)
                 self.mailbox.close()
-            started = time.perf_counter()
-            self._deliver(self._calls())
-            self.stats.seconds += time.perf_counter() - started
+            self._deliver_waiting()
+        self._finish()
+
+    def _deliver_waiting(self) -> None:
+        started = time.perf_counter()
+        self._deliver(self._calls())
+        self.stats.seconds += time.perf_counter() - started
 
     def _calls(self) -> Iterator[_Call]:
         """The calls to make for what is in memory. Each is accounted for when it returns."""
@@ -92,12 +128,12 @@ class Actor:
                 unsettled = False
                 self._pass_marker()
                 continue
-            self._in_hand, self._event_failed, unsettled = True, False, True
+            self._in_hand, self._event_failed, unsettled = 1, False, True
             for target in table[type(item)]:
                 if not stats.abandoned and target.takes(item):
                     yield target.function, (item,)
             with self._lock:
-                self._in_hand = False
+                self._in_hand = 0
                 if stats.abandoned:
                     return
                 if self._event_failed:
@@ -143,7 +179,7 @@ class Actor:
             marker.set_result(None)
 
     def _fail(self, error: BaseException) -> None:
-        self._event_failed = True
+        self._event_failed, self._error = True, self._error or error
         if self.stats.error is None and not self.stats.abandoned:
             self.stats.error = describe(error)
             self.delivery.report(self, error)

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import anyio
 from anyio.from_thread import BlockingPortal
@@ -29,6 +29,14 @@ async def completion(future: Future[Any]) -> None:
 
     future.add_done_callback(wake)
     await done.wait()
+
+
+class Host(Protocol):
+    """Where `async def` handlers run."""
+
+    def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T: ...
+
+    def close(self, timeout_s: float) -> None: ...
 
 
 class EventLoopHost:

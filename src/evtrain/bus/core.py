@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from evtrain.bus.inbox import Inbox
 from evtrain.bus.mailbox import Mailbox
 from evtrain.bus.routes import Interest, Route, RouteTable, is_same
-from evtrain.bus.stream import EventStream
+from evtrain.bus.shipping import pack
 from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Overflow, Subscription
 from evtrain.errors import ConfigurationError, describe
 from evtrain.events import AfterRun, BeforeRun, Event
@@ -31,9 +31,12 @@ _ROUND_PER_MAILBOX_S = 0.002  # so that waking many subscribers does not fill th
 
 
 class Counters(Protocol):
-    epoch: int
-    iter: int
-    step: int
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def iter(self) -> int: ...
+    @property
+    def step(self) -> int: ...
 
 
 @dataclasses.dataclass(slots=True)
@@ -78,6 +81,8 @@ class Bus:
         self.round_s = min(wanted_s, BUILT_IN_PATIENCE_S)
 
     def subscribe(self, subscription: Subscription) -> None:
+        if subscription.process:
+            pack(subscription)  # to refuse it now. Each run takes a copy as it begins.
         with self.lock:
             self.subscriptions.append(subscription)
             if self.delivery is not None and not self.ended:
@@ -92,12 +97,13 @@ class Bus:
                     self.delivery.retire(subscription)
         return bool(found)
 
-    def stream(self, wanted: Interest, capacity: int, overflow: Overflow) -> EventStream:
-        routes = [Route(_unused, (*wanted.types, AfterRun), 1)]
+    def listen(self, wanted: Interest, capacity: int, overflow: Overflow) -> Mailbox:
+        """A mailbox without an actor, for the current run or the next, with both of its ends."""
+        routes = [Route(_unused, *wanted), Route(_unused, (BeforeRun, AfterRun), 1)]
         with self.lock:
             mailbox = Mailbox(Subscription(None, "events", routes, capacity, overflow), self.seq)
             self.set_mailboxes([*self.mailboxes, mailbox])
-        return EventStream(mailbox, wanted.types)
+        return mailbox
 
     # Between runs
 
@@ -169,10 +175,7 @@ class Bus:
 
     def publish(self, event: Event) -> None:
         """Queue a copy of `event` that has its `seq`, and the counters that it left unset."""
-        if not isinstance(event, Event) or isinstance(event, BeforeRun | AfterRun):
-            raise ConfigurationError(
-                f"Cannot publish {event!r}. Pass an instance of your own ev.Event subclass."
-            )
+        check_publishable(event)
         with self.lock:
             if self.ended:
                 logger.warning("%s was published after the run had ended.", type(event).__name__)
@@ -180,9 +183,18 @@ class Bus:
                 self._early.append(event)
                 return
             if self.listeners[type(event)]:
-                given = event.model_fields_set - {"seq"}
-                stamp = {key: value for key, value in self._stamp({}).items() if key not in given}
-                self._enqueue(event.model_copy(update=stamp))
+                self._enqueue(self.stamped(event))
+
+    def stamped(self, event: Event) -> Event:
+        given = event.model_fields_set - {"seq"}
+        return event.model_copy(update={k: v for k, v in self._stamp({}).items() if k not in given})
+
+    def queue(self, events: Sequence[Event]) -> None:
+        """Take events that have their `seq` already, where there is no loop to make them."""
+        if events:
+            with self.lock:
+                self.counters, self.seq = events[-1], max(self.seq, events[-1].seq)
+                self._fifo.extend(events)
 
     def _stamp(self, fields: dict[str, Any]) -> dict[str, Any]:
         counters = self.counters
@@ -264,6 +276,13 @@ class Bus:
         self.dispatch()
         return any(
             box.backlog >= box.subscription.capacity for box in self.blocking if not box.closed
+        )
+
+
+def check_publishable(event: object) -> None:
+    if not isinstance(event, Event) or isinstance(event, BeforeRun | AfterRun):
+        raise ConfigurationError(
+            f"Cannot publish {event!r}. Pass an instance of your own ev.Event subclass."
         )
 
 

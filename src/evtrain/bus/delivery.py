@@ -14,16 +14,18 @@ from typing import Any
 import anyio
 
 from evtrain.bus.actor import Actor, current_actor
-from evtrain.bus.aio import EventLoopHost, completion
+from evtrain.bus.aio import Host, completion
 from evtrain.bus.core import Bus, Counters
 from evtrain.bus.drain import POLL_S, Drain
 from evtrain.bus.mailbox import Mailbox
+from evtrain.bus.process import ProcessActor
 from evtrain.bus.subscriber import SubscriberStats, Subscription
 from evtrain.errors import SubscriberError, describe
 from evtrain.events import AfterRun, BeforeRun, Event, SubscriberFailed
 
 logger = logging.getLogger("evtrain")
 
+DRAIN_TIMEOUT_S = 60.0
 _GRACE_S = 1.0
 _MAX_RELAYS = 16  # handlers that answer each other's events might never fall quiet
 
@@ -35,14 +37,29 @@ class Delivery:
     hold up plain subscribers.
     """
 
-    def __init__(self, bus: Bus, host: EventLoopHost, drain_timeout_s: float) -> None:
+    def __init__(
+        self,
+        bus: Bus,
+        host: Host,
+        drain_timeout_s: float = DRAIN_TIMEOUT_S,
+        each_round: Callable[[], None] = lambda: None,
+    ) -> None:
         self.bus = bus
         self.host = host
         self.actors: list[Actor] = []
+        self.announced: dict[str, Any] = {}  # the fields of `BeforeRun`
         self._timeout_s = drain_timeout_s
+        self._each_round = each_round
         self._interrupted = False
         self._last_seq = math.inf
         self._dispatcher = threading.Thread(target=self._dispatch, name="evtrain-bus", daemon=True)
+
+    def start(self, built_in: Iterable[Subscription]) -> None:
+        with self.bus.lock:
+            self.bus.delivery = self
+            self._dispatcher.start()
+            for subscription in (*built_in, *self.bus.subscriptions):
+                self.add(subscription)
 
     def begin(
         self, counters: Counters, built_in: Iterable[Subscription], fields: dict[str, Any]
@@ -50,10 +67,8 @@ class Delivery:
         """Start the threads and publish `BeforeRun`, then what was waiting for it."""
         bus = self.bus
         with bus.lock:
-            bus.delivery, bus.counters = self, counters
-            self._dispatcher.start()
-            for subscription in (*built_in, *bus.subscriptions):
-                self.add(subscription)
+            bus.counters, self.announced = counters, fields
+            self.start(built_in)
             event = bus.emit(BeforeRun, fields)
             bus.publish_early()
         return event
@@ -63,13 +78,28 @@ class Delivery:
         while bus.delivery is self:
             bus.wake.wait(bus.round_s)
             bus.wake.clear()
+            self._each_round()
             bus.dispatch()
 
     def add(self, subscription: Subscription) -> None:
-        actor = Actor(Mailbox(subscription, self.bus.seq), self)
+        if subscription.skips_dev_runs and self.announced.get("fast_dev_run"):
+            return
+        kind = ProcessActor if subscription.process else Actor
+        actor = kind(Mailbox(subscription, self.bus.seq), self)
         actor.thread.start()
         self.actors = [*self.actors, actor]
         self.bus.set_mailboxes([*self.bus.mailboxes, actor.mailbox])
+
+    def actors_of(self, owner: object) -> list[Actor]:
+        return [actor for actor in self.actors if actor.mailbox.subscription.owner is owner]
+
+    def by_name(self) -> dict[str, Actor]:
+        """A second subscriber of one name is `name#2`."""
+        found: dict[str, Actor] = {}
+        for actor in self.actors:
+            names = itertools.chain([actor.name], (f"{actor.name}#{n}" for n in itertools.count(2)))
+            found[next(name for name in names if name not in found)] = actor
+        return found
 
     def retire(self, subscription: Subscription) -> None:
         """What is already published still arrives, unless a handler removes itself."""
@@ -106,6 +136,16 @@ class Delivery:
         if boxes := [a.mailbox for a in self.actors if chosen(a.mailbox.subscription)]:
             wait([self.bus.dispatched()], _GRACE_S)
             wait([box.mark() for box in boxes], _GRACE_S)
+
+    def drain(self) -> None:
+        """Where no loop runs: wait until subscribers, and their answers to each other, are done."""
+        drain = Drain(self._timeout_s, self._abandon)
+        for _ in range(_MAX_RELAYS):
+            seq = self.bus.seq
+            self.bus.dispatch()
+            drain.wait(self._markers())
+            if self.bus.seq == seq:
+                break
 
     async def flush(self) -> None:
         caller = current_actor.get()
@@ -179,27 +219,20 @@ class Delivery:
                 actor.stop()
         finally:
             self.host.close(min(self._timeout_s, _GRACE_S))
-        for thread in (self._dispatcher, *(a.thread for a in self.actors if not a.stats.abandoned)):
-            if thread.is_alive():
-                thread.join(_GRACE_S)
-        return _statistics(self.actors)
+            for actor in self.actors:
+                actor.join(_GRACE_S)
+        if self._dispatcher.is_alive():
+            self._dispatcher.join(_GRACE_S)
+        statistics = {name: dataclasses.replace(a.stats) for name, a in self.by_name().items()}
+        for name, stats in statistics.items():
+            if stats.dropped:
+                logger.warning("%s missed %d events.", name, stats.dropped)
+        return statistics
 
     def _abandon(self, actor: Actor) -> None:
-        actor.abandon()
-        error = TimeoutError(
-            f"abandoned after no progress for {self._timeout_s:g} s. "
-            "Raise `drain_timeout` if one event may take that long."
+        actor.fail_for_good(
+            TimeoutError(
+                f"abandoned after no progress for {self._timeout_s:g} s. "
+                "Raise `drain_timeout` if one event may take that long."
+            )
         )
-        actor.stats.error = actor.stats.error or describe(error)
-        self.report(actor, error)
-
-
-def _statistics(actors: Iterable[Actor]) -> dict[str, SubscriberStats]:
-    by_name: dict[str, SubscriberStats] = {}
-    for actor in actors:
-        names = itertools.chain([actor.name], (f"{actor.name}#{n}" for n in itertools.count(2)))
-        name = next(name for name in names if name not in by_name)
-        by_name[name] = dataclasses.replace(actor.stats)
-        if actor.stats.dropped:
-            logger.warning("%s missed %d events.", name, actor.stats.dropped)
-    return by_name

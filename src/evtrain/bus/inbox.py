@@ -1,21 +1,20 @@
 """Commands on their way to the training thread."""
 
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from evtrain.bus.aio import completion
-from evtrain.commands import Command, Outcome
-from evtrain.errors import ConfigurationError
+from evtrain.commands import Command, Outcome, check_command
 
 
 class Ticket:
     """A sent command. Await it, or call `result()`, for its `Outcome`."""
 
     def __init__(self, command: Command) -> None:
-        self.command = command
+        self.command = check_command(command)
         self.repeated = False
         self._outcome: Future[Outcome] = Future()
 
@@ -30,11 +29,18 @@ class Ticket:
         yield from completion(self._outcome).__await__()
         return self._outcome.result()
 
+    def add_done_callback(self, callback: Callable[[Outcome], object]) -> None:
+        """It may be called on the training thread, so it must not wait."""
+        self._outcome.add_done_callback(lambda done: callback(done.result()))
+
+    def resolve(self, outcome: Outcome) -> None:
+        self._outcome.set_result(outcome)
+
     def accept(self, step: int, detail: str = "") -> None:
-        self._outcome.set_result(Outcome(status="applied", step=step, detail=detail))
+        self.resolve(Outcome(status="applied", step=step, detail=detail))
 
     def reject(self, reason: str) -> None:
-        self._outcome.set_result(Outcome(status="rejected", detail=reason))
+        self.resolve(Outcome(status="rejected", detail=reason))
 
 
 class Inbox:
@@ -51,8 +57,6 @@ class Inbox:
         self._errors: list[BaseException] = []
 
     def send(self, command: Command) -> Ticket:
-        if not isinstance(command, Command):
-            raise ConfigurationError(f"Expected a command such as `ev.Stop()`, got {command!r}.")
         ticket = Ticket(command)
         ticket.repeated = self.repeating == threading.get_ident()
         self.queue.put(ticket)

@@ -111,6 +111,10 @@ class Mailbox:
                 self.backlog -= 1
             return item
 
+    def peek(self) -> Event | None:
+        with self._lock:
+            return next((x for x in (*self._spared, *self._items) if isinstance(x, Event)), None)
+
     @property
     def spilled(self) -> bool:
         return bool(self._overflow)

@@ -14,12 +14,14 @@ _MARK = "__evtrain_on__"
 class Interest(NamedTuple):
     types: tuple[type[Event], ...]
     every_n_steps: int = 1
+    without: tuple[type[Event], ...] = ()
 
 
 class Route(NamedTuple):
     function: Callable[..., Any]
     types: tuple[type[Event], ...]
     every_n_steps: int
+    without: tuple[type[Event], ...] = ()
 
 
 class Target(NamedTuple):
@@ -41,8 +43,8 @@ class RouteTable(dict[type[Event], tuple[Target, ...]]):
     def __missing__(self, cls: type[Event]) -> tuple[Target, ...]:
         functions: dict[int, Callable[..., Any]] = {}
         intervals: dict[int, set[int]] = {}
-        for function, types, every_n_steps in self.routes:
-            if issubclass(cls, types):
+        for function, types, every_n_steps, without in self.routes:
+            if issubclass(cls, types) and not issubclass(cls, without):
                 functions[id(function)] = function
                 intervals.setdefault(id(function), set()).add(every_n_steps)
         found = self[cls] = tuple(
@@ -69,9 +71,11 @@ def interest(types: Sequence[Any], every_n_steps: int = 1) -> Interest:
     return Interest(tuple(types), every_n_steps)
 
 
-def on(*types: type[Event], every_n_steps: int = 1) -> Callable[[Handler], Handler]:
+def on(
+    *types: type[Event], every_n_steps: int = 1, without: tuple[type[Event], ...] = ()
+) -> Callable[[Handler], Handler]:
     """Mark a method of an `ev.Subscriber` or `ev.Hook` as the handler of these events."""
-    wanted = interest(types, every_n_steps)
+    wanted = interest(types, every_n_steps)._replace(without=without)
 
     def mark(method: Handler) -> Handler:
         setattr(method, _MARK, (*getattr(method, _MARK, ()), wanted))

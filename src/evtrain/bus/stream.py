@@ -1,5 +1,6 @@
 """Events as an async iterator."""
 
+from collections.abc import AsyncIterator
 from typing import Self
 
 import anyio.to_thread
@@ -16,21 +17,32 @@ class EventStream:
     Closing the stream, or dropping the last reference to it, unsubscribes.
     """
 
-    def __init__(self, mailbox: Mailbox, types: tuple[type[Event], ...]) -> None:
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        types: tuple[type[Event], ...],
+        since: int = 0,
+        history: AsyncIterator[Event] | None = None,
+    ) -> None:
         self.stats = mailbox.stats
         self._mailbox = mailbox
-        self._types = types
+        self._types, self._since, self._history = types, since, history
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
         mailbox = self._mailbox
+        if self._history is not None:
+            if (earlier := await anext(self._history, None)) is not None:
+                self.stats.delivered += 1
+                return earlier
+            self._history = None
         while not mailbox.closed:
             event = mailbox.pop()
             if isinstance(event, AfterRun):
                 mailbox.unsubscribe()
-            if isinstance(event, self._types):
+            if isinstance(event, self._types) and event.seq > self._since:
                 self.stats.delivered += 1
                 return event
             if mailbox.spilled:
@@ -40,6 +52,7 @@ class EventStream:
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
+        self._history = None
         self._mailbox.unsubscribe()
 
     async def __aenter__(self) -> Self:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from evtrain.bus.routes import Route, RouteTable, check_signature, marked_routes
+from evtrain.bus.routes import Interest, Route, RouteTable, check_signature, marked_routes, name_of
 from evtrain.errors import ConfigurationError, suggest
+
+if TYPE_CHECKING:
+    from evtrain.bus.delivery import Delivery
 
 Overflow = Literal["spill", "drop_oldest", "block"]
 DEFAULT_CAPACITY = 4096
@@ -23,11 +26,23 @@ class Subscriber:
     capacity: int = DEFAULT_CAPACITY
     overflow: Overflow = "spill"
     critical: bool = False
+    process: bool = False
     patience_s: float = 0.0
     precedes_checkpoints: bool = False
+    skips_dev_runs: bool = False
 
     def caught_up(self) -> None:
         """Called when the mailbox runs empty and before a flush ends: write buffers here."""
+
+
+class Service(Subscriber):
+    """A subscriber that holds something for as long as it is served, also from mid-run on."""
+
+    def start(self, delivery: "Delivery") -> None:
+        """Called before it gets an event, while nobody can publish one."""
+
+    def stop(self) -> None:
+        """Called last of all, on its own thread."""
 
 
 @dataclass
@@ -54,6 +69,7 @@ class Subscription:
         capacity: int = DEFAULT_CAPACITY,
         overflow: Overflow = "spill",
         critical: bool = False,
+        process: bool = False,
     ) -> None:
         if type(capacity) is not int or capacity < 1:
             raise ConfigurationError(f"capacity of {name} must be 1 or more, got {capacity!r}.")
@@ -66,11 +82,17 @@ class Subscription:
         self.capacity = capacity
         self.overflow = overflow
         self.critical = critical
+        self.process = process
         options = owner if isinstance(owner, Subscriber) else Subscriber
         self.patience_s = options.patience_s
         self.precedes_checkpoints = options.precedes_checkpoints
+        self.skips_dev_runs = options.skips_dev_runs
         for route in self.table.routes:
             check_signature(route.function, "The subscriber", "event")
+
+    @classmethod
+    def of_function(cls, handler: Any, wanted: Interest, **options: Any) -> "Subscription":
+        return cls(handler, name_of(handler), [Route(handler, *wanted)], **options)
 
     @classmethod
     def of(cls, subscriber: Subscriber) -> "Subscription":
@@ -86,4 +108,5 @@ class Subscription:
             subscriber.capacity,
             subscriber.overflow,
             subscriber.critical,
+            subscriber.process,
         )

@@ -1,5 +1,6 @@
 """The step boundary: where commands, time limits, back-pressure and saves take effect."""
 
+import contextlib
 import logging
 import math
 import time
@@ -48,6 +49,7 @@ class Resumption(Protocol):
 class Control:
     def __init__(self, session: "Session") -> None:
         self.stopping = False
+        self.served_at = 0.0  # when the loop last came by, or was paused
         self.saver: Saver | None = None
         self.validate: Callable[[], bool] | None = None  # says whether the pass was whole
         self._session = session
@@ -88,8 +90,9 @@ class Control:
 
     def serve(self, waits: bool = True) -> None:
         """Apply waiting commands, and stay here while paused or held up by a full mailbox."""
+        now = self.served_at = time.monotonic()
         while True:
-            if time.monotonic() >= self._deadline:
+            if now >= self._deadline:
                 self.stopping = True
             if not self._queue.empty():
                 wait_s = 0.0
@@ -101,13 +104,16 @@ class Control:
                 wait_s = _CONGESTED_POLL_S
             else:
                 return
-            try:
+            item = None
+            with contextlib.suppress(Empty):
                 item = self._queue.get(timeout=wait_s)
-            except Empty:
-                continue
             if isinstance(item, BaseException):
                 raise item
-            self._serve_ticket(item)
+            if item is not None:
+                self._serve_ticket(item)
+            now = time.monotonic()
+            if self._paused:
+                self.served_at = now
 
     def _serve_ticket(self, ticket: Ticket) -> None:
         step = self._session.run.step
@@ -119,11 +125,13 @@ class Control:
         if isinstance(outcome, str):
             ticket.reject(outcome)
             return
-        if outcome is None:
-            ticket.accept(step)
-        else:
-            outcome.add_done_callback(lambda saved: _resolve_save(ticket, step, saved))
-        self._session.emit(CommandApplied, command=ticket.command)
+        try:  # first, so that whoever holds the outcome can find the event
+            self._session.emit(CommandApplied, command=ticket.command)
+        finally:
+            if outcome is None:
+                ticket.accept(step)
+            else:
+                outcome.add_done_callback(lambda saved: _resolve_save(ticket, step, saved))
 
     def _apply(self, ticket: Ticket) -> str | Future[Path] | None:
         """Returns why the command is rejected, the write that it waits for, or nothing."""

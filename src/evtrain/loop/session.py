@@ -17,6 +17,7 @@ from evtrain.loop.hooks import Hooks
 from evtrain.loop.run import Run, made_current
 from evtrain.loop.settings import Settings
 from evtrain.loop.signals import Signals
+from evtrain.loop.watchdog import Watchdog
 from evtrain.metrics.readout import Readout
 from evtrain.metrics.recorder import Recorder, Tally
 from evtrain.values import Metrics
@@ -113,7 +114,8 @@ class Session:
         """Run `body` between `BeforeRun` and `AfterRun`. A failure is left in `error`."""
         run, bus = self.run, self.bus
         run.session, run.stage = self, self.recorder.stage
-        delivery = Delivery(bus, host, self.settings.drain_timeout)
+        watchdog = Watchdog(bus, self.control, self.settings.stall_timeout)
+        delivery = Delivery(bus, host, self.settings.drain_timeout, watchdog.check)
         with activate(bus), made_current(run):
             try:
                 self._attempt(lambda: self._call_hooks(delivery.begin(run, built_in, announced)))
@@ -123,6 +125,7 @@ class Session:
                 self._attempt(self.control.finish)
                 self.signals.saved = True
                 self._attempt(self._wait_for_device)
+                watchdog.timeout_s = None  # a drain reports on itself
                 self._attempt(lambda: delivery.settle(self.signals.hurried))
                 self._attempt(self.settle)
                 # Hooks go first here: one that raises changes the status that is published.

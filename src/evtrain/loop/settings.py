@@ -19,6 +19,7 @@ from pydantic import (
     ValidationError,
 )
 
+from evtrain.bus.delivery import DRAIN_TIMEOUT_S
 from evtrain.device.backends import Device
 from evtrain.errors import ConfigurationError, suggest
 from evtrain.values import local_only
@@ -70,7 +71,9 @@ class Settings(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     log_every_n_steps: PositiveInt = 1
     progress_bar_refresh_rate: NonNegativeInt | None = None
-    drain_timeout: PositiveFloat = 60.0
+    journal: bool = True
+    drain_timeout: PositiveFloat = DRAIN_TIMEOUT_S
+    stall_timeout: PositiveFloat | None = 300.0
     default_root_dir: _Folder = Path()
     log_dir: _Folder | None = None
 
@@ -138,6 +141,8 @@ class SettingsArguments(TypedDict, total=False):
     seed: int | None
     log_every_n_steps: int
     progress_bar_refresh_rate: int | None
+    journal: bool
     drain_timeout: float
+    stall_timeout: float | None
     default_root_dir: str | os.PathLike[str]
     log_dir: str | os.PathLike[str] | None

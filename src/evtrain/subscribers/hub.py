@@ -82,6 +82,7 @@ class MessageHub(Subscriber):
     def __init__(self) -> None:
         self._info: dict[str, Any] = {}
         self._scalars: dict[str, ScalarHistory] = {}
+        self._has_rates = False  # from `BeforeTrainIter`, which a replay lacks
 
     @property
     def scalar_names(self) -> list[str]:
@@ -134,6 +135,7 @@ class MessageHub(Subscriber):
     @on(events.BeforeTrainIter)
     def before_train_iter(self, event: events.BeforeTrainIter) -> None:
         self._info["iter"] = event.iter
+        self._has_rates = True
         if event.updated:
             self.update_scalars(event.learning_rates)
 
@@ -142,6 +144,8 @@ class MessageHub(Subscriber):
         self._info["iter"], self._info["step"] = event.iter, event.step
         if event.updated:
             self.update_scalars(event.metrics)
+            if not self._has_rates:
+                self.update_scalars(event.learning_rates)
 
     @on(events.AfterTrainEpoch, events.AfterValEpoch, events.AfterTestEpoch, events.MetricsLogged)
     def after_epoch(self, event: Any) -> None:

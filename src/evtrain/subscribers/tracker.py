@@ -12,10 +12,12 @@ from evtrain.values import as_dict
 class Tracker(Subscriber):
     """A subscriber that is handed the points of the curves. Override `add_scalars`.
 
-    It honours `log_every_n_steps`, and leaves out sanity checks and a stopped epoch's means.
+    It honours `log_every_n_steps`, and leaves out dev runs, sanity checks and a stopped
+    epoch's means.
     """
 
     patience_s = BUILT_IN_PATIENCE_S
+    skips_dev_runs = True
     _every_n_steps = 1
     _cut_epoch: events.AfterTrainEpoch | None = None
 

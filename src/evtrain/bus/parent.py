@@ -1,0 +1,60 @@
+"""The trainer, as its helper process sees it. `child.py` is the other side."""
+
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from evtrain.bus.inbox import Inbox, Ticket
+from evtrain.commands import Command
+
+_POLL_S = 0.05
+
+
+class Parent(Inbox):
+    """An inbox whose commands go to the trainer's process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seq = 0  # of the trainer's bus, when it last settled a command
+        descriptor, self._pid = map(int, sys.argv[1:])
+        os.set_inheritable(descriptor, False)
+        self._line: Connection[Any, Any] = Connection(descriptor)
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._tickets: dict[int, Ticket] = {}
+        # Schedulers signal every process of a job, and the run needs this one to its end.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda *_: None)
+
+    def tell(self, *message: Any) -> None:
+        with self._lock, contextlib.suppress(OSError):  # `listen` notices that it is gone
+            self._line.send(message)
+
+    def send(self, command: Command) -> Ticket:
+        number, ticket = next(self._numbers), Ticket(command)
+        self._tickets[number] = ticket
+        self.tell("command", number, command)
+        return ticket
+
+    def listen(self) -> Iterator[tuple[Any, ...]]:
+        """Each message, and an empty one now and then. This process dies with the trainer."""
+        with contextlib.suppress(EOFError, OSError):
+            # A forked loader worker may hold the trainer's end open.
+            while os.getppid() == self._pid:
+                match self._line.recv() if self._line.poll(_POLL_S) else ():
+                    case "outcome", number, outcome, seq:
+                        self.seq = seq
+                        self._tickets.pop(number).resolve(outcome)
+                    case message:
+                        yield message
+        self._perish()
+
+    def _perish(self) -> NoReturn:
+        os.killpg(0, signal.SIGKILL)  # the group is this process and what it has started
+        raise SystemExit(1)

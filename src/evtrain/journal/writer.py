@@ -1,0 +1,87 @@
+"""The subscriber that writes the journal."""
+
+from pathlib import Path
+from typing import Any
+
+from evtrain.bus.routes import on
+from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
+from evtrain.errors import JournalError
+from evtrain.events import UNRECORDED, Event, to_json
+from evtrain.files import AppendFile
+from evtrain.journal.segments import FOLDER, Header, Origin, Segment, fields_of, listing
+
+SEGMENT_BYTES = 4 << 20
+# A killed process may have shown events that it never wrote. Their numbers are not used again.
+_SEQ_GAP_AFTER_A_KILL = 1_000_000
+
+
+class Journal(Subscriber):
+    """One verb's part of a folder's journal. Making it only reads; `begin` writes."""
+
+    patience_s = BUILT_IN_PATIENCE_S
+    precedes_checkpoints = True
+
+    def __init__(self, log_dir: Path) -> None:
+        self.log_dir = log_dir
+        self.seq = 0  # the highest that has been used
+        self._verb = ""
+        self._last_fit: dict[str, Any] = {}  # its last line
+        earlier = listing(log_dir / FOLDER)
+        self._number = earlier[-1].number if earlier else 0
+        self._uncompressed = [segment for segment in earlier if segment.path.exists()]
+        try:
+            self._look_back(earlier)
+        except JournalError as error:
+            raise JournalError(f"{error} To run here, move it away or set journal=False.") from None
+
+    def _look_back(self, earlier: list[Segment]) -> None:
+        for segment in reversed(earlier):
+            if (header := segment.header()) is None or (self.seq and header.verb != "fit"):
+                continue
+            lines = reversed(segment.read().splitlines())
+            last = next(filter(None, map(fields_of, lines)))  # the header, at worst
+            gap = 0 if last.get("type") == "after_run" else _SEQ_GAP_AFTER_A_KILL
+            self.seq = self.seq or last.get("seq", header.after_seq) + gap
+            if header.verb == "fit":
+                self._last_fit = last
+                return
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the latest write failed."""
+        return self._file.failed
+
+    def origin(self, epoch: int, iter: int, seq: int) -> Origin:
+        """For a fit that goes on from these counters, which stood at `seq`."""
+        last = self._last_fit
+        stood_there = (last.get("epoch"), last.get("iter")) == (epoch, iter)
+        if stood_there and last.get("type") == "after_run" and last.get("status") != "failed":
+            seq = last["seq"]  # what followed its final save is not done again
+        return Origin(iter=iter, seq=seq if iter else 0)
+
+    def begin(self, verb: str, seq: int, origin: Origin | None = None) -> None:
+        self._verb, self.seq = verb, max(self.seq, seq)
+        (self.log_dir / FOLDER).mkdir(exist_ok=True)
+        self._next_segment(origin)
+
+    def _next_segment(self, origin: Origin | None = None) -> None:
+        self._number += 1
+        self._segment = Segment(self.log_dir / FOLDER, self._number)
+        self._file = AppendFile(self._segment.path)
+        header = Header(verb=self._verb, after_seq=self.seq, origin=origin)
+        self._file.append(header.model_dump_json().encode() + b"\n")
+        self._file.flush()
+
+    @on(Event, without=UNRECORDED)
+    def record(self, event: Event) -> None:
+        if self._file.written >= SEGMENT_BYTES:
+            self._file.flush()  # readers take a segment to be whole once the next exists
+            self._uncompressed.append(self._segment)
+            self._next_segment()
+        self.seq = event.seq
+        self._file.append(to_json(event) + b"\n")
+
+    def caught_up(self) -> None:
+        self._file.flush()
+        while self._uncompressed:
+            self._uncompressed.pop().compress()

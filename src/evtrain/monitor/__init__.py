@@ -1,0 +1,1 @@
+"""Watching and steering a run from outside: the server, its dashboard, and the client."""

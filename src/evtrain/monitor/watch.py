@@ -1,0 +1,77 @@
+"""`evtrain watch`: a run in the terminal."""
+
+import sys
+import time
+from contextlib import aclosing
+from datetime import timedelta
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from evtrain.monitor.client import Connection
+from evtrain.monitor.status import RunStatus
+from evtrain.monitor.summary import Summary
+
+_LINE_EVERY_S = 10.0
+
+
+def _inert(text: str, style: str = "") -> Text:
+    """Neither Rich's markup nor a terminal's escapes."""
+    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style)
+
+
+def _headline(status: RunStatus) -> str:
+    parts = [status.status, f"step {status.step:,}", f"epoch {status.epoch}"]
+    if status.total_steps:
+        parts[1] += f"/{status.total_steps:,}"
+    if status.steps_per_second is not None:
+        parts.append(f"{status.steps_per_second:,.4g} steps/s")
+    if status.seconds_left is not None:
+        parts.append(f"{timedelta(seconds=round(status.seconds_left))} left")
+    return "   ".join(parts)
+
+
+def _view(status: RunStatus, with_bar: bool) -> RenderableType:
+    metrics = Table.grid(padding=(0, 3))
+    for name, value in sorted(status.metrics.items()):
+        metrics.add_row(_inert(name, "cyan"), f"{value:.5g}")
+    parts: list[RenderableType] = [Text(_headline(status), "bold")]
+    if with_bar and status.total_steps:
+        parts.append(ProgressBar(status.total_steps, status.step, width=60))
+        parts.append("")
+    if status.checkpoints:
+        parts.append(_inert(f"Saved: {status.checkpoints[-1].path}", "dim"))
+    return Group(*parts, metrics)
+
+
+async def print_json(run: Connection, since: int, names: set[str] | None) -> None:
+    async with aclosing(run.records(since, names)) as batches:
+        async for records in batches:
+            lines = (each.line + b"\n" for each in records if not names or each.type in names)
+            sys.stdout.buffer.write(b"".join(lines))
+            sys.stdout.buffer.flush()
+
+
+async def show(run: Connection) -> None:
+    """Into a pipe: the notices, a timed line now and then, and the final state."""
+    console, summary = Console(highlight=False), Summary()
+    told, next_view = 0, 0.0
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        async with aclosing(run.records(0, None)) as batches:
+            async for records in batches:
+                summary.add(records)
+                news = [notice for notice in summary.notices if notice.seq > told]
+                for notice in news:
+                    told, clock = notice.seq, time.strftime("%X", time.localtime(notice.time))
+                    text = f"{clock} step {notice.step}: {notice.text}\n{notice.detail}".rstrip()
+                    console.print(_inert(text, "red" if notice.is_trouble else ""), soft_wrap=True)
+                if console.is_terminal and (news or time.monotonic() >= next_view):
+                    next_view = time.monotonic() + 0.1
+                    live.update(_view(summary.status(), with_bar=True), refresh=True)
+                elif records and time.monotonic() >= next_view:
+                    next_view = time.monotonic() + _LINE_EVERY_S
+                    console.print(time.strftime("%X"), _headline(summary.status()))
+    console.print(_view(summary.status(), console.is_terminal))
