@@ -81,5 +81,8 @@ from .subscribers.hub import MessageHub as MessageHub
 from .subscribers.progress import ProgressBar as ProgressBar
 from .subscribers.tensorboard import TensorBoardLogger as TensorBoardLogger
 from .subscribers.tracker import Tracker as Tracker
+from .subscribers.trackers.csv import CSVLogger as CSVLogger
+from .subscribers.trackers.mlflow import MLflowLogger as MLflowLogger
+from .subscribers.trackers.wandb import WandbLogger as WandbLogger
 from .trainer import Result as Result
 from .trainer import Trainer as Trainer

@@ -1,0 +1,1 @@
+"""CSV, MLflow and Weights & Biases. A library is imported only when its tracker is made."""
