@@ -6,6 +6,7 @@ import signal
 import struct
 import sys
 import threading
+import time
 from pathlib import Path
 
 import PIL.Image
@@ -147,6 +148,20 @@ def test_media_are_stored_at_their_step():
     assert "<pre>&lt;b&gt;déjà</pre>" in (run.files / found["note.path"][1]).read_text("utf-8")
     counts, edges = found["weights.values"][1], found["weights.bins"][1]
     assert (sum(counts), len(counts), edges[0], edges[-1]) == (2000, 501, 0, 1999)
+
+
+def test_points_reach_the_disk_while_the_run_is_open():
+    tracker, deadline = ev.WandbLogger(), time.monotonic() + 10  # W&B's own interval is 15 s
+    tracker.before_run(ev.BeforeRun())
+    try:
+        tracker.after_train_iter(ev.AfterTrainIter(step=1, metrics={"on disk": 1}))
+        tracker.caught_up()
+        [path] = Path("wandb").glob("offline-run-*/*.wandb")
+        while b"_timestamp" not in path.read_bytes():  # another process writes, and sends no sign
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+    finally:
+        tracker.after_run(ev.AfterRun())
 
 
 def test_a_start_that_fails_is_tried_again(monkeypatch):

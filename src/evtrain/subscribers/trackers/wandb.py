@@ -57,7 +57,11 @@ class WandbLogger(ServiceTracker):
         options = {"id": self._given or run_id, "reinit": "create_new", **self._options}
         if options["id"]:
             options.setdefault("resume", "allow")
-        settings = self._wandb.Settings(console="off", x_update_finish_state=not self._given)
+        settings = self._wandb.Settings(
+            console="off",
+            x_update_finish_state=not self._given,
+            x_transaction_log_flush_interval=0.1,  # or a kill takes 15 s of points with it
+        )
         given = options.pop("settings", None) or {}
         settings.update_from_settings(
             self._wandb.Settings(**given) if isinstance(given, dict) else given
