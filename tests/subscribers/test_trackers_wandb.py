@@ -12,7 +12,8 @@ from pathlib import Path
 import PIL.Image
 import pytest
 import torch
-from kit import at_step, batches, echo_step, files_in, loud, ones, record
+from kit import WAIT_S, at_step, batches, echo_step, files_in, loud, ones, record
+from torch.utils.data import DataLoader
 
 import evtrain as ev
 
@@ -162,6 +163,22 @@ def test_points_reach_the_disk_while_the_run_is_open():
             time.sleep(0.02)
     finally:
         tracker.after_run(ev.AfterRun())
+
+
+def test_loader_workers_are_not_forked_while_it_starts(monkeypatch):
+    real, starting, stepped, overtaken = wandb.init, threading.Event(), threading.Event(), []
+
+    def init(**options):
+        starting.set()
+        overtaken.append(stepped.wait(1))
+        return real(**options)
+
+    monkeypatch.setattr(wandb, "init", init)
+    trainer = job()
+    trainer.hook(ev.BeforeRun)(lambda event, run: starting.wait(WAIT_S))
+    at_step(trainer, 1, stepped.set)
+    trainer.fit(DataLoader(ones(1), num_workers=1, multiprocessing_context="fork"))
+    assert (overtaken, stored()[0].curve("train/loss")) == ([False], [(1, 1)])
 
 
 def test_a_start_that_fails_is_tried_again(monkeypatch):

@@ -1,5 +1,6 @@
 """Weights & Biases, without its hold on the process."""
 
+import contextlib
 import html
 import importlib
 import inspect
@@ -20,8 +21,24 @@ from evtrain.subscribers.trackers.service import ServiceTracker
 _X_AXIS = "trainer/step"
 
 # All runs of a process share one helper, wandb-core.
-_core_lock = threading.Lock()
+_core_lock = threading.RLock()
 _core_is_ours = False
+_FORK_WAITS_S = 10
+
+
+def _after_fork() -> None:
+    with contextlib.suppress(RuntimeError):  # the wait ran out
+        _core_lock.release()
+
+
+# A start runs wandb-core and git, and reads their pipes to the end. A loader worker forked
+# meanwhile would hold those open for as long as it lives.
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=lambda: _core_lock.acquire(timeout=_FORK_WAITS_S),
+        after_in_parent=_after_fork,
+        after_in_child=_after_fork,
+    )
 
 
 class WandbLogger(ServiceTracker):
