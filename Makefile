@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint bench stall stress
+.PHONY: demo test lint bench stall observed stress
 
 demo: $(VENV)/.core
 	$(BIN)/evtrain demo
@@ -22,6 +22,9 @@ bench: $(VENV)/.bench
 
 stall: $(VENV)/.bench
 	$(BIN)/python benchmarks/save_stall.py $(ARGS)
+
+observed: $(VENV)/.bench
+	$(BIN)/python benchmarks/observed.py $(ARGS)
 
 stress: $(VENV)/.core
 	$(BIN)/python benchmarks/kill_stress.py $(ARGS)

@@ -144,10 +144,10 @@ def serve(
         listener, url = listen(host, port)
         from evtrain.monitor.folder import folder_monitor  # once the extra is known to be there
 
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the token's file goes
         # Not in the run's folder, which may be read-only or have a monitor of its own.
         with listener, tempfile.TemporaryDirectory(prefix="evtrain-serve-") as private:
             address = Address(url=url)
             monitor = folder_monitor(run.expanduser().absolute(), address.token)
+            signal.signal(signal.SIGTERM, lambda *_: monitor.leave_soon())  # and remove the file
             _announce(address, address.write(Path(private)))
             anyio.run(monitor.serve, listener, lambda: None)

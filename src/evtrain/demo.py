@@ -98,7 +98,8 @@ class Demo:
         if not event.sanity:
             log("sample", Text(self._model.sample(120)))
             log("characters", Histogram(self._model.characters.weight))
-            log("positions", Image((self._model.positions / 2).sigmoid()))
+            rows = F.normalize(self._model.get_parameter("head.1.weight"))
+            log("similar_characters", Image((rows @ rows.T + 1) / 2))
 
     def _loader(self, text: str, shuffle: bool) -> DataLoader[tuple[Tensor, ...]]:
         windows = self._model.encode(text).unfold(0, CONTEXT + 1, CONTEXT)

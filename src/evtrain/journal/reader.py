@@ -9,7 +9,7 @@ from evtrain import events
 from evtrain.errors import JournalError
 from evtrain.journal.segments import FOLDER, Origin, Segment, fields_of, listing
 
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 16  # larger batches outlive young collections and set off full ones
 
 # These tell of the process and not of the training, so no resume undoes them.
 _NEVER_UNDONE = events.type_names(

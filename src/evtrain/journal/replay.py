@@ -20,6 +20,7 @@ from evtrain.events import (
     Event,
     UnknownEvent,
     event_types,
+    read_event,
     type_names,
 )
 from evtrain.files import is_in_use
@@ -41,13 +42,11 @@ class Selection:
                     "AfterTrainIter has the learning rates too."
                 )
 
-    def pick(self, records: list[Record]) -> list[Event]:
-        known = event_types()
-        return [
-            record.event()
-            for record in records
-            if issubclass(known.get(record.type, UnknownEvent), self.types)
-        ]
+    def each(self, records: list[Record]) -> Iterator[Event]:
+        known, types = event_types(), self.types
+        wanted = {name for name, _, _ in records}
+        wanted = {name for name in wanted if issubclass(known.get(name, UnknownEvent), types)}
+        return (read_event(name, line) for name, _, line in records if name in wanted)
 
     def built_in_names(self) -> set[str] | None:
         """`None` if events of the user's may be among those wanted."""
@@ -64,13 +63,14 @@ class Replay:
         Reader(log_dir, selection.since)  # a wrong folder is refused at the call
 
     def _batches(self) -> Iterator[list[Event]]:
-        reader = Reader(self._log_dir, self._selection.since)
-        while (records := reader.read()) is not None:
-            yield self._selection.pick(records)
+        return ([*self._selection.each(records)] for records in self._records())
+
+    def _records(self) -> Iterator[list[Record]]:
+        yield from iter(Reader(self._log_dir, self._selection.since).read, None)
 
     def __iter__(self) -> Iterator[Event]:
-        for batch in self._batches():
-            yield from batch
+        for records in self._records():
+            yield from self._selection.each(records)
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         batches = self._batches()

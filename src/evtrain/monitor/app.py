@@ -101,15 +101,19 @@ class _EventStream(Response):
 
 class Monitor:
     def __init__(self, log_dir: Path, token: str, run: Run) -> None:
-        self.run_has_ended = False  # set it, from any thread, to have the server leave
+        self._leaving = False
         self._log_dir, self._token, self._run = log_dir, token, run
         self._reader, self._summary = Reader(log_dir), SummaryWithCurves()
         self._damage: JournalError | None = None
         self._waiting_commands = 0
         self._looked_at = -math.inf
 
+    def leave_soon(self) -> None:
+        """Once clients have had a moment for the last events. For any thread."""
+        self._leaving = True
+
     async def serve(self, listener: socket.socket, leave: Callable[[], object]) -> None:
-        """Until a signal, or until the run has ended: then it calls `leave`."""
+        """Until a signal or `leave_soon`. It calls `leave` when it need not be waited for."""
         self._feed = Feed(self._log_dir, self._run.is_alive)
         routes = [
             Route("/", lambda request: page()),
@@ -145,7 +149,7 @@ class Monitor:
             return
 
     async def _wind_down(self, server: uvicorn.Server, leave: Callable[[], object]) -> None:
-        while not (self.run_has_ended and server.started):  # noqa: ASYNC110
+        while not (self._leaving and server.started):  # noqa: ASYNC110
             await anyio.sleep(0.05)
         watched = time.monotonic() - self._looked_at < 2 * _LAST_LOOK_S
         await anyio.sleep(_LAST_LOOK_S if watched else 0.05)

@@ -90,7 +90,7 @@ class Connection:
     async def _typed(self, selection: Selection) -> AsyncGenerator[Event]:
         async with aclosing(self.records(selection.since, selection.built_in_names())) as batches:
             async for records in batches:
-                for event in selection.pick(records):
+                for event in selection.each(records):
                     yield event
 
     async def records(self, since: int, names: set[str] | None) -> AsyncGenerator[list[Record]]:

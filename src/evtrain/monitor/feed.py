@@ -13,7 +13,7 @@ from evtrain.journal.reader import Reader, Record, latest_segment_seq
 Names = frozenset[str] | None  # the types that a client wants; `None` for all
 
 _POLL_S = 0.005
-_IDLE_POLL_S = 0.1
+_IDLE_POLL_S = 0.025
 _KEEP_ALIVE_S = 10.0
 _RECENT_BYTES = 4 << 20
 

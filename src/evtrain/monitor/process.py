@@ -54,7 +54,7 @@ def main() -> None:
         if name == "facts":
             run.learn(*arguments)
         else:
-            monitor.run_has_ended = True
+            monitor.leave_soon()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`evtrain watch`: a run in the terminal."""
 
 import sys
+import threading
 import time
 from contextlib import aclosing
 from datetime import timedelta
@@ -58,20 +59,24 @@ async def print_json(run: Connection, since: int, names: set[str] | None) -> Non
 async def show(run: Connection) -> None:
     """Into a pipe: the notices, a timed line now and then, and the final state."""
     console, summary = Console(highlight=False), Summary()
-    told, next_view = 0, 0.0
-    with Live(console=console, auto_refresh=False, transient=True) as live:
+    lock = threading.Lock()  # Rich draws from a thread of its own
+    told, next_line = 0, time.monotonic() + _LINE_EVERY_S
+
+    def view() -> RenderableType:
+        with lock:
+            status = summary.status()
+        return _view(status, console.is_terminal) if status.seq else ""
+
+    with Live(console=console, get_renderable=view, transient=True):
         async with aclosing(run.records(0, None)) as batches:
             async for records in batches:
-                summary.add(records)
-                news = [notice for notice in summary.notices if notice.seq > told]
-                for notice in news:
+                with lock:
+                    summary.add(records)
+                for notice in [each for each in summary.notices if each.seq > told]:
                     told, clock = notice.seq, time.strftime("%X", time.localtime(notice.time))
                     text = f"{clock} step {notice.step}: {notice.text}\n{notice.detail}".rstrip()
                     console.print(_inert(text, "red" if notice.is_trouble else ""), soft_wrap=True)
-                if console.is_terminal and (news or time.monotonic() >= next_view):
-                    next_view = time.monotonic() + 0.1
-                    live.update(_view(summary.status(), with_bar=True), refresh=True)
-                elif records and time.monotonic() >= next_view:
-                    next_view = time.monotonic() + _LINE_EVERY_S
+                if not console.is_terminal and time.monotonic() >= next_line:
+                    next_line = time.monotonic() + _LINE_EVERY_S
                     console.print(time.strftime("%X"), _headline(summary.status()))
-    console.print(_view(summary.status(), console.is_terminal))
+    console.print(view())

@@ -27,7 +27,7 @@ const row = (cells, properties = {}, tag = "td") =>
 function showProgress(status) {
   const outOf = (done, total) => [count(done), element("small", {}, total ? ` of ${count(total)}` : "")];
   byId("step").replaceChildren(...outOf(status.step, status.total_steps));
-  byId("epoch").replaceChildren(...outOf(Math.min(status.epoch + 1, status.max_epochs ?? Infinity), status.max_epochs));
+  byId("epoch").replaceChildren(...outOf(status.epoch, status.max_epochs));
   byId("pace").textContent = number(status.steps_per_second);
   byId("left").textContent = status.seconds_left == null ? "–" : duration(status.seconds_left);
   Object.assign(byId("bar"), { max: status.total_steps || 1, value: status.step, hidden: !status.total_steps });

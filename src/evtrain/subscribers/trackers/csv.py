@@ -63,11 +63,11 @@ class CSVLogger(BatchingTracker):
         self._file, self._columns, is_fit = None, {}, event.verb == "fit"
         if self._given is None and event.log_dir:
             self.path = Path(event.log_dir, "metrics.csv")
-        # Without the TensorBoard logger, only a fit has a folder.
+        # Without the TensorBoard logger and the journal, only a fit has a folder.
         if self.path is None or (is_fit and not (self._given or event.log_dir)):
             raise ConfigurationError(
                 "This run has no folder for metrics.csv. Pass a path, as in "
-                'ev.CSVLogger("metrics.csv"), or leave the TensorBoard logger on.'
+                'ev.CSVLogger("metrics.csv"), or leave the journal on.'
             )
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._resumed_at = event.step if is_fit else None

@@ -46,7 +46,7 @@ class ServiceTracker(BatchingTracker):
         self._then(self._write_media, event)
 
     def _open(self, event: events.BeforeRun) -> None:
-        # Without the TensorBoard logger, only a fit has a folder.
+        # Without the TensorBoard logger and the journal, only a fit has a folder.
         has_moved = self._log_dir and event.log_dir and event.log_dir != self._log_dir
         earlier = None if has_moved else self.run_id
         path = Path(event.log_dir, self._id_file) if event.log_dir else None
