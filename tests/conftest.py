@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from kit import children
 
 settings.register_profile(
     "seeded",
@@ -33,4 +34,5 @@ def own_folder_and_no_leaks(tmp_path, monkeypatch):
         thread.join(5)
     assert [thread.name for thread in ours if thread.is_alive()] == []
     assert multiprocessing.active_children() == []
+    assert children() == []
     assert "evtrain" not in type(sys.stdout).__module__

@@ -1,6 +1,8 @@
 """Small models, data and spies that the tests share."""
 
+import contextlib
 import os
+import select
 import subprocess
 import sys
 import textwrap
@@ -141,3 +143,39 @@ def run_script(source):
 def files_in(folder):
     paths = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def steps_in(events):
+    return [e.step for e in events if isinstance(e, ev.AfterTrainIter)]
+
+
+def is_gone(pid):
+    """Waits for a process that is not our child to end."""
+    try:
+        descriptor = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    try:
+        return bool(select.select([descriptor], [], [], WAIT_S)[0])
+    finally:
+        os.close(descriptor)
+
+
+def children():
+    """The helper processes that this one has started."""
+    lists = Path("/proc/self/task").glob("*/children")
+    pids = [int(pid) for path in lists for pid in _proc_text(path).split()]
+    return [pid for pid in pids if "\0-m\0evtrain." in _proc_text(Path(f"/proc/{pid}/cmdline"))]
+
+
+def _proc_text(path):
+    with contextlib.suppress(OSError):  # its thread or process has just ended
+        return path.read_text()
+    return ""
+
+
+EVTRAIN = Path(sys.executable).with_name("evtrain")
+
+
+def cli(*arguments, **options):
+    return subprocess.run([EVTRAIN, *arguments], capture_output=True, text=True, **options)

@@ -46,6 +46,12 @@ def test_the_stall_benchmark_runs():
     assert re.findall(r"^(\S+)(?: +-?[\d.,]+){2} +\S+$", report, re.MULTILINE) == [*arguments[-2:]]
 
 
+def test_the_benchmark_of_a_watched_run_runs():
+    arguments = "--steps=40", "--rounds=1", "--clients=3", "--long=100"
+    report = python(ROOT / "benchmarks/observed.py", *arguments).stdout
+    assert re.search(r"3 connected: median.*Its 9 curves", report, re.DOTALL)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_killed_at_random_moments_it_resumes_to_the_same_bits(workers):
     done = python(ROOT / "benchmarks/kill_stress.py", "--kills=10", f"--workers={workers}")

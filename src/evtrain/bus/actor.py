@@ -40,6 +40,7 @@ class Actor:
         self.name = mailbox.subscription.name
         self.stats = mailbox.stats
         self.flushing = False
+        self.starting_until = 0.0  # before then, a drain does not take it to be stuck
         self._in_hand = 0  # events taken from the mailbox and not yet handled
         self._event_failed = False
         self._error: BaseException | None = None

@@ -37,7 +37,7 @@ class Drain:
             for actor in behind:
                 handled = actor.stats.delivered + actor.stats.failed
                 seen, since = self._progress.get(actor, (-1, now))
-                if handled != seen or actor.flushing:
+                if handled != seen or actor.flushing or now < actor.starting_until:
                     self._progress[actor] = handled, now
                 elif now - since >= self._timeout_s:
                     self._give_up(actor)

@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from evtrain.bus.delivery import Delivery
 
 _BATCH_EVENTS = 256
+_START_S = 60.0
 _EXIT_S = 5.0
 
 
@@ -35,12 +37,14 @@ class ProcessActor(Actor):
         subscription = self.mailbox.subscription
         packed = pack(subscription), pack_event_types(subscription)
         handlers: dict[str, Callable[..., object]] = {
+            "ready": lambda: setattr(self, "starting_until", 0.0),
             "progress": self._progress,
             "error": lambda error: self._fail(pickle.loads(error)),
             "publish": lambda name, line: self.delivery.bus.publish(read_event(name, line)),
             "write": self._write,
         }
         self._child = Child("evtrain.bus.worker", self.delivery.bus, handlers, self._ended)
+        self.starting_until = time.monotonic() + _START_S
         self._child.send("begin", *packed)
 
     def _finish(self) -> None:

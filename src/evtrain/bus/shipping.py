@@ -1,13 +1,24 @@
 """Pickling a subscriber for another process, with the code that could not be imported there."""
 
 import contextlib
+import io
+import marshal
 import sys
+from types import CodeType
+from typing import Any
 
 import cloudpickle
 
 from evtrain.bus.subscriber import Subscription
 from evtrain.errors import ConfigurationError, describe
 from evtrain.events import Event, event_types
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, part: object) -> Any:
+        if isinstance(part, CodeType):  # cloudpickle would drop the file's name from tracebacks
+            return marshal.loads, (marshal.dumps(part),)
+        return super().reducer_override(part)
 
 
 def _dumps(content: object, defined_in: set[str]) -> bytes:
@@ -19,8 +30,8 @@ def _dumps(content: object, defined_in: set[str]) -> bytes:
             if not any(finder.find_spec(package, None) for finder in sys.meta_path):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        pickled: bytes = cloudpickle.dumps(content)
-    return pickled
+        _Pickler(buffer := io.BytesIO()).dump(content)
+    return buffer.getvalue()
 
 
 def pack(subscription: Subscription) -> bytes:

@@ -90,6 +90,7 @@ def main() -> None:
         _tell_error(parent, error)
         sys.exit(1)
     (actor,) = delivery.actors
+    parent.tell("ready")
 
     def tell_progress(batch_done: bool) -> None:
         stats = actor.stats
@@ -100,6 +101,7 @@ def main() -> None:
         for message in messages:
             match message:
                 case "events", lines:
+                    actor.stats.error = None  # each batch tells of its first error
                     bus.queue([read_event(*line) for line in lines])
                     bus.dispatch()
                     marker = actor.mailbox.mark()

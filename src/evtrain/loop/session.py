@@ -129,7 +129,8 @@ class Session:
                 self._attempt(lambda: delivery.settle(self.signals.hurried))
                 self._attempt(self.settle)
                 # Hooks go first here: one that raises changes the status that is published.
-                self._attempt(lambda: self._call_hooks(bus.build(AfterRun, self._outcome())))
+                if self.hooks.table[AfterRun]:
+                    self._attempt(lambda: self._call_hooks(bus.build(AfterRun, self._outcome())))
                 self._attempt(self._wait_for_device)
                 self._attempt(lambda: delivery.end(self._outcome()))
                 self._attempt(self.settle)

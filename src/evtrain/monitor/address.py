@@ -6,10 +6,11 @@ import secrets
 import socket
 import tempfile
 from pathlib import Path
+from urllib.parse import quote
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, HttpUrl, ValidationError
 
-from evtrain.errors import ConfigurationError, require
+from evtrain.errors import ConfigurationError, MonitorError, require
 
 ADDRESS_FILE = "monitor.json"
 
@@ -17,6 +18,17 @@ ADDRESS_FILE = "monitor.json"
 class Address(BaseModel):
     url: str
     token: str = Field(default_factory=lambda: secrets.token_hex(24), repr=False)
+
+    @classmethod
+    def parse(cls, link: str, token: str | None) -> "Address":
+        try:
+            parts = HttpUrl(link.strip())
+        except ValidationError as error:
+            where, why = link.partition("?")[0], error.errors()[0]["msg"]
+            raise MonitorError(f"{where} is not the http:// address of a monitor. {why}.") from None
+        token = token or dict(parts.query_params()).get("token", "")
+        url = f"{parts.scheme}://{parts.host}:{parts.port}{(parts.path or '').rstrip('/')}"
+        return cls(url=url, token=quote(token.strip()))
 
     @property
     def link(self) -> str:

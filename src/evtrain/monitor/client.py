@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import parse_qs, urlsplit
 
 import anyio
 import anyio.to_thread
@@ -222,10 +221,5 @@ def connect(
     """
     run: Address | Path = Path(url_or_log_dir).expanduser().absolute()
     if isinstance(url_or_log_dir, str) and "://" in url_or_log_dir:
-        parts = urlsplit(url_or_log_dir.strip())
-        token = token or parse_qs(parts.query).get("token", [""])[0]
-        url = parts._replace(query="", fragment="").geturl().rstrip("/")
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise MonitorError(f"{url} is not the http:// or https:// address of a monitor.")
-        run = Address(url=url, token=token.strip())
+        run = Address.parse(url_or_log_dir, token)
     return Connection(run, timeout, Selection(types, since))

@@ -155,8 +155,9 @@ class Harness:
                 await anyio.to_thread.run_sync(functools.partial(self.close, check=False))
 
     def close(self, check: bool = True) -> None:
-        """End the threads without a drain. With `check`, raise an error that no drain has."""
+        """End the threads. With `check`, give them a moment and raise what no drain has."""
         if self._delivery is not None and not self._bus.ended:
+            self._delivery.wait_for(lambda subscription: check)
             self._delivery.close()
         self._bus.ended = True
         if check:
