@@ -129,7 +129,8 @@ def curve(log_dir, tag):
 def script(source):
     """The command line and environment of a Python program that can import this kit."""
     Path("program.py").write_text(textwrap.dedent(source))
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "PYTHONUTF8": "1"}
+    path = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "src")])
+    environment = {**os.environ, "PYTHONPATH": path, "PYTHONUTF8": "1"}
     environment.pop("PYTHONUNBUFFERED", None)
     return {"args": [sys.executable, "program.py"], "env": environment}
 
