@@ -16,6 +16,10 @@ from .commands import Save as Save
 from .commands import ScaleLearningRate as ScaleLearningRate
 from .commands import Stop as Stop
 from .commands import Validate as Validate
+from .config.building import instantiate as instantiate
+from .config.files import load_config as load_config
+from .config.lazy import LazyCall as LazyCall
+from .config.saving import save_config as save_config
 from .data.combined import CombinedDataset as CombinedDataset
 from .data.combined import CombinedLoader as CombinedLoader
 from .data.combined import CycleIterator as CycleIterator

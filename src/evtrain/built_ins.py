@@ -131,7 +131,7 @@ class BuiltIns:
             self._check_one_folder(settings.log_dir)
             self._folder, self._claimed, self._default_logger = folder, None, None
 
-    def _checkpoint_directory(self) -> Path | None:
+    def checkpoint_directory(self) -> Path | None:
         """`None` where it would be in a `version_N` that is yet to be claimed."""
         if self.checkpoint and self.checkpoint.directory:
             return self.checkpoint.directory
@@ -149,7 +149,7 @@ class BuiltIns:
             return reading.read(places.locate(which), load)
         if path := self.path_of(which, run):
             return reading.read(path, load)
-        directory = self._checkpoint_directory()
+        directory = self.checkpoint_directory()
         if directory is None or not places.listing(directory):
             where = f"in {directory}" if directory else "yet"
             raise CheckpointError(
@@ -167,7 +167,7 @@ class BuiltIns:
         if session.settings.fast_dev_run:
             _logger.warning("fast_dev_run does not resume.")
             return None
-        load, directory = partial(Resumption, session, without), self._checkpoint_directory()
+        load, directory = partial(Resumption, session, without), self.checkpoint_directory()
         found = places.listing(directory) if directory else []
         if directory and found and self.checkpoint:  # before reading: a live run removes old ones
             self._claim_folders(claims, saves=True)
@@ -181,7 +181,7 @@ class BuiltIns:
     def _claim_folders(self, claims: FolderClaims, saves: bool) -> None:
         try:
             claims.claim(self.log_dir)
-            directory = self._checkpoint_directory()
+            directory = self.checkpoint_directory()
             if saves and directory and places.is_local(directory):
                 real = directory.resolve()
                 in_a_run = real.name == "checkpoints" and (real.parent / LOCK).exists()
@@ -205,8 +205,10 @@ class BuiltIns:
         if (logs or checkpoint or settings.journal) and not settings.fast_dev_run:
             self._claim_folders(claims, saves=checkpoint is not None)
             log_dir, logger = self.log_dir, self.logger
-            journal = Journal(log_dir) if settings.journal else None
-        if checkpoint and log_dir and (directory := self._checkpoint_directory()):
+            if self.journal is not None:
+                self.journal.try_to_complete()
+            journal = Journal(log_dir, session.verb) if settings.journal else None
+        if checkpoint and log_dir and (directory := self.checkpoint_directory()):
             checkpoint.attach(session, directory, resumption)
         elif resumption:
             resumption.apply()
@@ -216,10 +218,11 @@ class BuiltIns:
                 example = session.device.move(getattr(model, "example_input_array", None))
                 logger.log_graph(model, example)
         seq = resumption.saved.manifest.seq if resumption else bus.seq
-        bus.seq, self.journal = max(bus.seq, seq), journal
+        bus.seq = max(bus.seq, seq)
+        self.journal = self.journal if settings.fast_dev_run else journal
         if journal:  # last of all: a fit that is refused must roll nothing back
             origin = journal.origin(run.epoch, run.iter, seq) if session.verb == "fit" else None
-            journal.begin(session.verb, bus.seq, origin)
+            journal.begin(bus.seq, origin)
             bus.seq = journal.seq
         defaults = self.hub, self.bar, logger, journal
         return [Subscription.of(each) for each in defaults if each], log_dir

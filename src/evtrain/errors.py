@@ -44,12 +44,21 @@ class SubscriberError(EvtrainError):
     """A subscriber failed where that counts: it is `critical`, or was fed a replay."""
 
 
+def closest(name: object, known: Iterable[object], cutoff: float = 0.6) -> str:
+    """A question to add to a sentence, or nothing."""
+    close = difflib.get_close_matches(str(name), sorted(map(str, known)), n=1, cutoff=cutoff)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The sentence that follows "there is no such name"."""
     names = sorted(known)
-    close = difflib.get_close_matches(str(name), names, n=1)
-    guess = f"Did you mean {close[0]!r}? " if close else ""
-    return f"{guess}Known names: {', '.join(names) or 'none'}."
+    return f"{closest(name, names)} Known names: {', '.join(names) or 'none'}.".lstrip()
+
+
+def inert(text: str) -> str:
+    """Without what a terminal would act on."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def require(feature: str, extra: str, *modules: str) -> None:

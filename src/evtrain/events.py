@@ -38,6 +38,11 @@ class Event(Message):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        for name in Event.model_fields.keys() - {"type"}:
+            if cls.model_fields[name].annotation is not Event.model_fields[name].annotation:
+                raise ConfigurationError(
+                    f"Every event has the field {name!r}. Give {cls.__name__}'s own another name."
+                )
         if not cls.__name__.startswith("_"):
             register(cls)
 
@@ -74,12 +79,14 @@ def to_json(event: Event, exclude: set[str] | None = None) -> bytes:
     )
 
 
-def read_event(name: str, line: str | bytes) -> Event:
+def read_event(name: str, line: str | bytes, must_fit: bool = False) -> Event:
     """An event that another process wrote, whose class this one may lack or define otherwise."""
     event: Event
     try:
         event = _types.get(name, UnknownEvent).__pydantic_validator__.validate_json(line)
-    except ValidationError:
+    except ValidationError as error:
+        if must_fit:
+            raise ConfigurationError(f"The event {name} does not survive JSON. {error}") from None
         event = UnknownEvent.model_validate_json(line)
     return event
 
@@ -144,6 +151,7 @@ class BeforeRun(_Rare):
     log_dir: str | None = None
     log_every_n_steps: int = 1
     fast_dev_run: bool = False
+    replayed: bool = False  # fed from a journal, with the journal's folder as `log_dir`
     hparams: dict[Any, Any] = Field(default_factory=dict)
 
 

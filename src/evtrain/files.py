@@ -37,6 +37,8 @@ class AppendFile:
         if not self._buffer:
             return
         try:
+            if not self.written:
+                self.path.parent.mkdir(exist_ok=True)
             with self.path.open("ab", buffering=0) as file:
                 while self._buffer:
                     count = file.write(self._buffer)

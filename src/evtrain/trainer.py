@@ -17,7 +17,7 @@ from evtrain.bus.aio import EventLoopHost, run_beside_loop
 from evtrain.bus.core import Bus
 from evtrain.bus.inbox import Ticket
 from evtrain.bus.routes import Handler, Route, check_inline, interest
-from evtrain.bus.stream import EventStream
+from evtrain.bus.stream import EventStream, Resumable
 from evtrain.bus.subscriber import (
     DEFAULT_CAPACITY,
     Overflow,
@@ -33,7 +33,7 @@ from evtrain.device.backends import select_device
 from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.events import UNRECORDED, Event, Status, Verb
 from evtrain.journal.replay import Selection
-from evtrain.journal.stream import NO_JOURNAL, history
+from evtrain.journal.stream import NO_JOURNAL, History
 from evtrain.loop.evaluation import Evaluation, Step
 from evtrain.loop.hooks import Hook, Hooks
 from evtrain.loop.optimization import Recipe
@@ -149,6 +149,11 @@ class Trainer:
         """The run's folder. The first look claims it."""
         return self._built_ins.log_dir
 
+    @property
+    def has_fixed_folder(self) -> bool:
+        """Whether it is settled where checkpoints go, so that `resume="auto"` can find any."""
+        return self._built_ins.checkpoint_directory() is not None
+
     # Observing and steering
 
     def on(
@@ -224,9 +229,8 @@ class Trainer:
             raise ConfigurationError(NO_JOURNAL)
         with bus.lock:
             mailbox = bus.listen(wanted._replace(without=UNRECORDED), capacity, overflow)
-            in_run = bus.delivery is not None and not bus.ended
-        earlier = history(bus, selection, lambda: built_ins.journal, mailbox, in_run)
-        return EventStream(mailbox, wanted.types, since, earlier)
+            history = History(bus, mailbox, selection, lambda: built_ins.journal)
+        return EventStream(mailbox, wanted.types, since, Resumable(history.after, since))
 
     def publish(self, event: Event) -> None:
         """Publish an event of your own, from any thread. It never waits."""

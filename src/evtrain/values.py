@@ -43,14 +43,14 @@ class Message(BaseModel):
 _JsonNumber = float | Literal["NaN", "Infinity", "-Infinity"]
 
 
-def _json_number(value: float) -> _JsonNumber:
+def json_number(value: float) -> _JsonNumber:
     if math.isfinite(value):
         return value
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
 # Unlike `ser_json_inf_nan`, this survives a union adapter and shows in the schema.
-Float = Annotated[float, PlainSerializer(_json_number, when_used="json")]
+Float = Annotated[float, PlainSerializer(json_number, when_used="json")]
 
 
 class Metrics(Mapping[str, float]):
@@ -103,7 +103,7 @@ def _serialize(metrics: Metrics, info: core_schema.SerializationInfo) -> Mapping
     values = metrics._values
     if math.isfinite(sum(values.values())) or not info.mode_is_json():
         return values
-    return {name: _json_number(value) for name, value in values.items()}
+    return {name: json_number(value) for name, value in values.items()}
 
 
 def as_dict(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -118,7 +118,9 @@ def plain(value: Any, depth: int = 0) -> Any:
             f"A value is nested more than {MAX_NESTING} levels deep, or contains itself."
         )
     depth += 1
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if type(value) is str and value.isascii():
         return value
     if isinstance(value, enum.Enum):
         return plain(value.value, depth)
@@ -140,7 +142,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         items = [plain(item, depth) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
-    return str(value)
+    return str(value).encode(errors="backslashreplace").decode()  # a path may have stray bytes
 
 
 def _plain_key(key: Any, depth: int) -> Any:

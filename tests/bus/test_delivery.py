@@ -451,12 +451,13 @@ async def test_streams_and_tickets_end_when_the_run_cannot_begin():
 
 def test_an_error_in_the_fan_out_fails_the_run_and_does_not_hang_it():
     class Odd(ev.Event):
-        step: int | None = None
+        def falls_on(self, every_n_steps):
+            raise TypeError
 
     trainer = quiet()
     record(trainer, Odd, every_n_steps=2)
     ends = record(trainer, ev.AfterRun)
-    at_step(trainer, 1, lambda: ev.publish(Odd(step=None)))
+    at_step(trainer, 1, lambda: ev.publish(Odd()))
     with pytest.raises(TypeError):
         trainer.fit(ones(3))
     assert [event.status for event in ends] == ["failed"]

@@ -1,6 +1,7 @@
 """Subscribers with `process=True`."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -203,3 +204,46 @@ async def test_it_can_be_added_and_removed_in_the_middle_of_a_run(recorder):
     assert await asyncio.to_thread(is_gone, seen.pid)
     trainer.send(ev.Stop())
     assert (await fit).subscribers["late"].error is None
+
+
+def test_a_handler_can_use_a_pool_of_its_own():
+    trainer = quiet()
+
+    @trainer.on(ev.AfterTrainIter, process=True)
+    def pooled(event):
+        sleeper = multiprocessing.Process(target=signal.pause)
+        sleeper.start()
+        while sleeper.is_alive():
+            sleeper.terminate()
+            sleeper.join(0.01)
+        with multiprocessing.Pool(2) as pool:
+            pool.map(abs, range(10))
+
+    assert trainer.fit(ones(5), drain_timeout=10).subscribers["pooled"].delivered == 5
+
+
+@pytest.mark.parametrize("inward", [True, False])
+def test_an_event_that_does_not_survive_json_is_a_failure(inward):
+    class Blob(ev.Event, arbitrary_types_allowed=True):
+        values: range
+
+    trainer = quiet()
+    record(trainer, Blob)
+    if inward:
+        trainer.publish(Blob(values=range(2)))
+    trainer.on(Blob if inward else ev.AfterTrain, process=True, critical=True)(
+        lambda event: ev.publish(Blob(values=range(2)))
+    )
+    with pytest.raises(ev.SubscriberError, match="blob does not survive JSON"):
+        trainer.fit(ones(1))
+
+
+def test_an_error_of_a_class_that_only_the_process_has():
+    trainer = quiet()
+
+    @trainer.on(ev.AfterTrainIter, process=True)
+    def faulty(event):
+        raise type("Private", (Exception,), {})("no")
+
+    stats = trainer.fit(ones(3)).subscribers["faulty"]
+    assert (stats.failed, stats.error) == (3, "Private: no")

@@ -2,6 +2,7 @@ import asyncio
 import gzip
 import json
 import math
+import os
 import random
 import shutil
 import signal
@@ -409,3 +410,74 @@ async def test_since_needs_the_journal():
     await trainer.afit(ones(1), journal=False)
     with pytest.raises(ev.ConfigurationError, match="journal, which is switched off"):
         await anext(stream)
+
+
+async def test_a_read_that_times_out_skips_nothing():
+    await journaled(checkpoint=True).afit(ones(3))
+    trainer = journaled(checkpoint=True, max_epochs=2)
+    stream = trainer.events(ev.AfterTrainIter, since=0)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(anext(stream), 0.01)
+    await trainer.afit(ones(3), resume="auto")
+    await trainer.afit(ones(3), fast_dev_run=True)
+    assert [event.step async for event in stream] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("room_again_at", [25, None])
+def test_a_full_disk_leaves_no_hole(room_again_at):
+    out, _ = run_script(f"""
+        import asyncio, resource, signal
+        import evtrain as ev
+        from evtrain.journal import writer
+        from kit import at_step, ones, quiet, steps_in
+
+        def limit(size):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+        writer.SEGMENT_BYTES = 1000
+        trainer = quiet(journal=True, log_dir="run")
+        trainer.hook(ev.AfterTrainIter)(lambda event, run: asyncio.run(trainer.flush()))
+        at_step(trainer, 5, lambda: limit(0))
+        at_step(trainer, {room_again_at}, lambda: limit(resource.RLIM_INFINITY))
+        print(trainer.fit(ones(30)).subscribers["Journal"].error)
+        limit(resource.RLIM_INFINITY)
+        trainer.fit(ones(30), max_epochs=2)
+        print(steps_in(ev.replay("run")) == list(range(1, 61)))
+    """)
+    assert out == "OSError: [Errno 27] File too large\nTrue\n"
+
+
+def test_what_a_step_publishes_shows_once_after_a_resume():
+    def step(model, batch):
+        ev.publish(Remark())
+        return model(batch).mean()
+
+    with pytest.raises(ZeroDivisionError):
+        crash(journaled(step=step, checkpoint=True, max_epochs=2), 3).fit(ones(2))
+    journaled(step=step, checkpoint=True, max_epochs=2).fit(ones(2), resume="auto")
+    assert [event.step for event in ev.replay("run", Remark)] == [0, 1, 2, 3]
+
+
+def test_a_tracker_gets_whole_verbs_from_a_part_of_a_replay_and_when_it_joins_late():
+    def steps(path):
+        return [line.partition(",")[0] for line in Path(path).read_text().splitlines()[1:]]
+
+    trainer = journaled()
+    at_step(trainer, 2, lambda: trainer.subscribe(ev.CSVLogger("late.csv")))
+    trainer.fit(ones(4))
+    second = list(ev.replay("run", ev.AfterTrainIter))[1]
+    ev.replay("run", ev.AfterTrainIter).feed(ev.CSVLogger("fed.csv"))
+    ev.replay("run", ev.AfterTrainIter, since=second.seq).feed(ev.CSVLogger("fed.csv"))
+    assert (steps("late.csv"), steps("fed.csv")) == (["3", "4", "4"], ["1", "2", "3", "4"])
+
+
+def test_a_missing_segment_is_named_and_the_common_fields_keep_their_types():
+    trainer = journaled(hparams={"path": os.fsdecode(b"caf\xe9")})
+    for _ in range(3):
+        trainer.test(ones(1))
+    assert next(iter(ev.replay("run"))).hparams == {"path": r"caf\udce9"}
+    segments()[1].unlink()
+    with pytest.raises(ev.JournalError, match=r"after .*000001\.jsonl\.gz is missing"):
+        list(ev.replay("run"))
+    with pytest.raises(ev.ConfigurationError, match="Every event has the field 'rank'"):
+        pydantic.create_model("Spectrum", __base__=ev.Event, rank=float)

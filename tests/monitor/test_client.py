@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pyte
 import pytest
-from kit import EVTRAIN, cli, is_gone, ones, quiet, run_script, script, steps_in
+from kit import EVTRAIN, ROOT, cli, is_gone, ones, quiet, run_script, script, steps_in
 
 import evtrain as ev
 
+JOURNAL = ROOT / "tests/fixtures/journal-1"
 JOB = """
     import sys, time
     import evtrain as ev
@@ -104,19 +105,22 @@ async def test_a_client_joins_late_is_cut_off_rejoins_and_steers_the_run():
 
 
 async def test_a_folder_is_followed_across_a_kill_and_a_resume():
+    await quiet(journal=True, log_dir="run").atest(ones(1))  # its end is not the fit's
     with job() as (process, link, helper), served("run") as other:
         follower = ev.connect("run", ev.BeforeRun, ev.AfterRun, timeout=None)
-        await anext(follower)
+        assert [(await anext(follower)).type for _ in range(3)][-1] == "before_run"
         assert (await ev.connect(other).send(ev.Save())).applied
         assert "Journal" in (await ev.connect(other).status()).subscribers
+        ahead = (await ev.connect(link).status()).step + 20
         async for event in ev.connect("run", ev.AfterTrainIter):
-            if event.step % 200 == 50 and event.step > (await ev.connect(link).status()).step - 100:
+            if event.step > ahead:
                 break
         process.kill()
         assert is_gone(helper)
         for target, complaint in [("run", "is gone"), (other, "is gone"), (link, "No answer")]:
             with pytest.raises(ev.MonitorError, match=complaint):
-                [event async for event in ev.connect(target, timeout=0.2)]
+                [event async for event in ev.connect(target, ev.AfterValEpoch, timeout=0.2)]
+        assert not Path("run/monitor.json").exists()
         with pytest.raises(ev.MonitorError, match="Nothing is running"):
             await ev.connect("run").send(ev.Stop())
         assert (await ev.connect(other).status()).status == "killed"
@@ -252,6 +256,8 @@ def test_watch_draws_in_a_terminal_and_users_text_stays_text():
         (["send", ".", "stop"], "Nothing is running"),
         (["send", ".", "explode"], "is not one of"),
         (["serve", "."], "has no journal"),
+        (["watch", JOURNAL, "--json", "--type=after_val_epoc"], "Did you mean 'after_val_epoch'"),
+        (["watch", JOURNAL, "--json", "--type=before_update"], "not in the journal"),
     ],
 )
 def test_a_mistake_is_one_message(arguments, complaint):
@@ -264,7 +270,8 @@ def test_the_demo_with_a_monitor_can_be_stopped_from_outside():
     with subprocess.Popen(
         [EVTRAIN, "demo", "--monitor"], stdout=subprocess.PIPE, text=True
     ) as demo:
-        folder = Path(demo.stdout.readline().split(" in ")[-1].strip()).parent
+        line = next(line for line in demo.stdout if line.startswith("Dashboard"))
+        folder = Path(line.split(" in ")[-1].strip()).parent
 
         async def stop():
             async with ev.connect(folder, ev.AfterTrainIter) as run:
@@ -273,3 +280,42 @@ def test_the_demo_with_a_monitor_can_be_stopped_from_outside():
 
         asyncio.run(stop())
         assert ("A sample" in demo.stdout.read(), demo.wait()) == (True, 0)
+
+
+async def test_a_quiet_run_survives_cuts_and_reads_that_time_out(server, paused_run):
+    cuts = [250] * 8  # each just after the headers, and together longer than the timeout
+    async with (
+        paused_run() as trainer,
+        flaky_network(server.link, cuts) as far,
+        ev.connect(far, ev.AfterTrainIter, timeout=0.5) as run,
+    ):
+        assert [(await anext(run)).step for _ in range(3)] == [1, 2, 3]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(run), 0.01)
+        trainer.send(ev.Resume())
+        assert [event.step async for event in run] == list(range(4, 11))
+
+
+async def test_damage_in_a_live_run_ends_its_streams_and_commands_still_work(server, paused_run):
+    async with paused_run() as trainer, ev.connect(server.link, ev.CommandApplied) as run:
+        await anext(run)
+        with Path("run/journal/000001.jsonl").open("a") as file:
+            file.write("junk\n")
+        with pytest.raises(ev.MonitorError, match="is not an event"):
+            await anext(run)
+        assert (await run.send(ev.Stop())).applied
+        assert (await trainer.fitting).status == "stopped"
+
+
+async def test_an_old_journal_is_not_taken_for_a_run_that_keeps_none(paused_run):
+    await quiet(journal=True, log_dir="run").atest(ones(1))
+    async with paused_run(journal=False), ev.connect("run") as run:
+        assert (await anext(run)).verb == "fit"
+
+
+async def test_a_command_that_was_given_up_before_the_run_is_not_applied(server, paused_run):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(ev.connect(server.link).send(ev.Stop()), 0.3)
+    async with paused_run():
+        assert (await ev.connect(server.link).send(ev.Save())).applied
+        assert (await ev.connect(server.link).status()).status == "paused"

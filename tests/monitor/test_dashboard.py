@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 
 import pytest
@@ -36,7 +37,10 @@ async def page(server):
         )
         page.on("pageerror", lambda error: faults.append(error))
         page.on(
-            "console", lambda line: "Content Security" in line.text and faults.append(line.text)
+            "console",
+            lambda line: (
+                re.search("Security|RangeError|Cannot", line.text) and faults.append(line.text)
+            ),
         )
         page.on("request", lambda request: requests.append(request.url))
         yield page
@@ -139,3 +143,28 @@ async def test_a_long_wide_run_costs_a_screenful_and_zooms(server, page):
         await expect(page.locator("#charts .card:visible")).to_have_count(1)
         await expect(card(page, "m299")).to_contain_text("train/m299 299")
     await expect(page.locator("#status")).to_have_text("disconnected")
+
+
+async def test_awkward_ranges_are_drawn(server, page):
+    curves = {
+        "wobble": [1.0, 1.0000001, 0.99999994],
+        "vanishing": [1, 1e-15, 1e-30],
+        "tiny": [1e-22, 3e-22, 2e-22],
+        "huge": [1.7e308, -1.7e308, 1],
+        "zero": [0, 0, 0],
+        "constant": [5, 5, 5],
+    }
+    async with ev.testing.Harness(server) as harness:
+        for step in range(600):
+            metrics = {name: values[step % 3] for name, values in curves.items()}
+            harness.publish(ev.AfterTrainIter(step=step, metrics=metrics))
+        await harness.drain()
+        await page.goto(server.link)
+        for name in curves:
+            await expect(card(page, name).locator(".legend b")).to_be_visible()
+        assert await card(page, "wobble").locator("canvas").evaluate(INK) > 100
+        async with page.expect_response(lambda response: "curves" in response.url):
+            await page.get_by_label("Log scale").check()
+        async with page.expect_response(lambda response: "status" in response.url):
+            pass
+        assert await card(page, "vanishing").locator("canvas").evaluate(INK) > 100

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import select
 import signal
 import socket
 import stat
@@ -14,11 +15,14 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import children, files_in, is_gone, ones, quiet, steps_in
+from kit import children, files_in, is_gone, loader, ones, quiet, steps_in
 from prometheus_client.parser import text_string_to_metric_families
 
 import evtrain as ev
+from evtrain.monitor import guard
+from evtrain.monitor.address import Address, listen
 from evtrain.monitor.curves import MAX_STRETCHES, Curve
+from evtrain.monitor.folder import folder_monitor
 
 ROUTES = (
     "/",
@@ -300,3 +304,41 @@ def test_a_long_curve_takes_bounded_memory_and_keeps_a_spike():
     assert len(curve.view(10**6, 0, math.inf)[0]) <= MAX_STRETCHES
     steps, _, _, highs = curve.view(512, 700, 900)
     assert (steps[0] < 700 < 900 <= steps[-1], steps[highs.index(100)]) == (True, 783)
+
+
+def test_a_worker_that_was_forked_earlier_does_not_hold_the_port(server):
+    data = loader(num_workers=1, persistent_workers=True)
+    next(iter(data))
+    trainer = quiet(subscribers=[server])
+    trainer.fit(ones(1))
+    trainer.test(ones(1))
+    assert trainer.result.subscribers["MonitorServer"].error is None
+
+
+async def test_silent_clients_are_let_go_and_idle_connections_make_room(monkeypatch):
+    monkeypatch.setattr(guard, "SILENCE_S", 0.2)
+    monkeypatch.setattr(guard, "MAX_CLIENTS", 1)
+    monkeypatch.setattr(guard, "MAX_CONNECTIONS", 4)
+    trainer = quiet(journal=True, log_dir="run")
+    for _ in range(20):
+        trainer.publish(Milestone(label="x" * 10**6))
+    await trainer.afit(ones(1))
+    listener, url = listen("127.0.0.1", 0)
+    address, monitor = Address(url=url, token="t"), folder_monitor(Path("run"), "t")
+    serving = asyncio.create_task(monitor.serve(listener, lambda: None))
+    with contextlib.ExitStack() as stack:
+        assert (await raw_stream(address, stack))[1] == 200
+        idle = [socket.create_connection(listener.getsockname()) for _ in range(10)]
+        for each in idle:
+            stack.enter_context(each)
+        assert len([event async for event in ev.connect(address.link, Milestone)]) == 20
+
+        sender = stack.enter_context(socket.create_connection(listener.getsockname()))
+        sender.sendall(
+            b"POST /commands HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer t\r\n"
+            b"Content-Length: 9\r\n\r\n{"
+        )
+        assert await asyncio.to_thread(sender.recv, 12) == b"HTTP/1.1 408"
+        assert len(select.select(idle, [], [], 0)[0]) >= 6  # closed
+    monitor.leave_soon()
+    await serving

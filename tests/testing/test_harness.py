@@ -1,4 +1,5 @@
 import asyncio
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -145,7 +146,7 @@ def test_the_tiny_parts_draw_nothing_and_write_nothing():
 
 def test_the_plugin_works_in_another_project_without_torch():
     Path("test_theirs.py").write_text("""
-import sys, pytest, evtrain as ev
+import asyncio, sys, pytest, evtrain as ev
 
 @pytest.mark.asyncio
 async def test_passes(harness):
@@ -156,10 +157,32 @@ async def test_passes(harness):
 async def test_forgets_to_drain(harness):
     harness.on(ev.AfterRun)(lambda event: 1 / 0)
     harness.publish(ev.AfterRun())
+
+@pytest.mark.anyio
+async def test_leaves_an_async_handler_behind(harness):
+    @harness.on(ev.AfterRun)
+    async def late(event):
+        await asyncio.Event().wait()
+
+    harness.publish(ev.AfterRun())
 """)
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
-    assert "2 passed, 1 error" in done.stdout
+    assert re.search("3 passed, .*2 errors", done.stdout)
     assert "ZeroDivisionError" in done.stdout
+    assert "End the test with `await harness.drain()`" in done.stdout
+
+
+async def test_a_drain_follows_a_long_chain_and_gives_up_on_an_endless_one():
+    def chain(harness):
+        harness.on(Alarm)(lambda event: event.loss and ev.publish(Alarm(loss=event.loss - 1)))
+        return harness
+
+    async with chain(Harness()) as harness:
+        await harness.publish(Alarm(loss=40))
+        assert len(harness.events) == 41
+    with pytest.raises(TimeoutError):
+        async with chain(Harness(drain_timeout=0.2)) as harness:
+            harness.publish(Alarm(loss=-1))
 
 
 def test_the_plugin_itself_imports_next_to_nothing():

@@ -6,6 +6,7 @@ import itertools
 import logging
 import math
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
@@ -50,7 +51,7 @@ class Delivery:
         self.announced: dict[str, Any] = {}  # the fields of `BeforeRun`
         self._timeout_s = drain_timeout_s
         self._each_round = each_round
-        self._interrupted = False
+        self._interrupted = self._has_begun = False
         self._last_seq = math.inf
         self._dispatcher = threading.Thread(target=self._dispatch, name="evtrain-bus", daemon=True)
 
@@ -70,6 +71,7 @@ class Delivery:
             bus.counters, self.announced = counters, fields
             self.start(built_in)
             event = bus.emit(BeforeRun, fields)
+            self._has_begun = True
             bus.publish_early()
         return event
 
@@ -82,10 +84,12 @@ class Delivery:
             bus.dispatch()
 
     def add(self, subscription: Subscription) -> None:
-        if subscription.skips_dev_runs and self.announced.get("fast_dev_run"):
+        if subscription.keeps_record and self.announced.get("fast_dev_run"):
             return
         kind = ProcessActor if subscription.process else Actor
         actor = kind(Mailbox(subscription, self.bus.seq), self)
+        if subscription.keeps_record and self._has_begun:
+            actor.mailbox.put(actor.mailbox.wanted([self.bus.build(BeforeRun, self.announced)]))
         actor.thread.start()
         self.actors = [*self.actors, actor]
         self.bus.set_mailboxes([*self.bus.mailboxes, actor.mailbox])
@@ -139,13 +143,13 @@ class Delivery:
 
     def drain(self) -> None:
         """Where no loop runs: wait until subscribers, and their answers to each other, are done."""
-        drain = Drain(self._timeout_s, self._abandon)
-        for _ in range(_MAX_RELAYS):
-            seq = self.bus.seq
+        drain, seq, deadline = Drain(self._timeout_s, self._abandon), -1, math.inf
+        while seq != (seq := self.bus.seq):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Handlers still answer each other after {self._timeout_s:g} s.")
             self.bus.dispatch()
             drain.wait(self._markers())
-            if self.bus.seq == seq:
-                break
+            deadline = min(deadline, time.monotonic() + self._timeout_s)
 
     async def flush(self) -> None:
         caller = current_actor.get()

@@ -14,6 +14,14 @@ from evtrain.bus.inbox import Inbox, Ticket
 from evtrain.commands import Command
 
 _POLL_S = 0.05
+_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+
+
+def _be_ordinary() -> None:
+    """A handler's own workers must obey `terminate`, and must not print through the trainer."""
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_DFL)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
 
 
 class Parent(Inbox):
@@ -26,11 +34,13 @@ class Parent(Inbox):
         os.set_inheritable(descriptor, False)
         self._line: Connection[Any, Any] = Connection(descriptor)
         self._lock = threading.RLock()
+        self.last_rites = contextlib.ExitStack()  # for when the trainer has been killed
         self._numbers = itertools.count()
         self._tickets: dict[int, Ticket] = {}
         # Schedulers signal every process of a job, and the run needs this one to its end.
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        for number in _STOPS:
             signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=_be_ordinary)
 
     def tell(self, *message: Any) -> None:
         with self._lock, contextlib.suppress(OSError):  # `listen` notices that it is gone
@@ -56,5 +66,7 @@ class Parent(Inbox):
         self._perish()
 
     def _perish(self) -> NoReturn:
+        with contextlib.suppress(OSError):
+            self.last_rites.close()
         os.killpg(0, signal.SIGKILL)  # the group is this process and what it has started
         raise SystemExit(1)

@@ -13,7 +13,7 @@ from evtrain.bus.actor import Actor
 from evtrain.bus.child import Child
 from evtrain.bus.mailbox import Mailbox
 from evtrain.bus.shipping import pack, pack_event_types
-from evtrain.errors import SubscriberError
+from evtrain.errors import ConfigurationError, SubscriberError
 from evtrain.events import read_event, to_json
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ class ProcessActor(Actor):
         handlers: dict[str, Callable[..., object]] = {
             "ready": lambda: setattr(self, "starting_until", 0.0),
             "progress": self._progress,
-            "error": lambda error: self._fail(pickle.loads(error)),
-            "publish": lambda name, line: self.delivery.bus.publish(read_event(name, line)),
+            "error": self._raised,
+            "publish": self._publish,
             "write": self._write,
         }
         self._child = Child("evtrain.bus.worker", self.delivery.bus, handlers, self._ended)
@@ -92,6 +92,20 @@ class ProcessActor(Actor):
                 self._in_hand = 0
         if batch_done:
             self._answers.put(None)
+
+    def _raised(self, pickled: bytes, kind: str, message: str, trace: str) -> None:
+        try:
+            error = pickle.loads(pickled)
+        except Exception:  # its class exists only there
+            error = type(kind, (Exception,), {})(message)
+        error.add_note(f"In the subscriber's process:\n{trace}")
+        self._fail(error)
+
+    def _publish(self, name: str, line: bytes) -> None:
+        try:
+            self.delivery.bus.publish(read_event(name, line, must_fit=True))
+        except ConfigurationError as error:
+            self._fail(error)
 
     def _ended(self, how: str) -> None:
         if not self.mailbox.closed:

@@ -1,6 +1,6 @@
 """Events as an async iterator."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Self
 
 import anyio.to_thread
@@ -8,6 +8,31 @@ import anyio.to_thread
 from evtrain.bus.aio import completion
 from evtrain.bus.mailbox import Mailbox
 from evtrain.events import AfterRun, Event
+
+
+class Resumable:
+    """Events after a `seq`. A cancelled read ends a generator, so the next one opens another."""
+
+    def __init__(self, events_after: Callable[[int], AsyncGenerator[Event]], since: int) -> None:
+        self._events_after, self._since = events_after, since
+        self._events = events_after(since)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        try:
+            event = await anext(self._events)
+        except StopAsyncIteration:
+            raise
+        except BaseException:
+            self._events = self._events_after(self._since)
+            raise
+        self._since = event.seq
+        return event
+
+    async def aclose(self) -> None:
+        await self._events.aclose()
 
 
 class EventStream:

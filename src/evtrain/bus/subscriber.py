@@ -29,7 +29,7 @@ class Subscriber:
     process: bool = False
     patience_s: float = 0.0
     precedes_checkpoints: bool = False
-    skips_dev_runs: bool = False
+    keeps_record: bool = False
 
     def caught_up(self) -> None:
         """Called when the mailbox runs empty and before a flush ends: write buffers here."""
@@ -86,7 +86,7 @@ class Subscription:
         options = owner if isinstance(owner, Subscriber) else Subscriber
         self.patience_s = options.patience_s
         self.precedes_checkpoints = options.precedes_checkpoints
-        self.skips_dev_runs = options.skips_dev_runs
+        self.keeps_record = options.keeps_record
         for route in self.table.routes:
             check_signature(route.function, "The subscriber", "event")
 

@@ -7,8 +7,6 @@ import sys
 import traceback
 from typing import Any
 
-import cloudpickle
-
 from evtrain.bus.actor import Actor
 from evtrain.bus.aio import EventLoopHost
 from evtrain.bus.ambient import activate
@@ -16,7 +14,7 @@ from evtrain.bus.core import Bus, check_publishable
 from evtrain.bus.delivery import Delivery
 from evtrain.bus.parent import Parent
 from evtrain.bus.subscriber import Subscription
-from evtrain.errors import SubscriberError, describe
+from evtrain.errors import ConfigurationError
 from evtrain.events import Event, read_event, register, to_json
 
 
@@ -56,13 +54,11 @@ class _Delivery(Delivery):
 
 
 def _tell_error(parent: Parent, error: BaseException) -> None:
+    pickled = b""
+    with contextlib.suppress(Exception):
+        pickled = pickle.dumps(error)  # cloudpickle would write classes over the trainer's own
     trace = "".join(traceback.format_exception(error)).rstrip()
-    try:
-        copy = pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        copy = SubscriberError(describe(error))
-    copy.add_note(f"In the subscriber's process:\n{trace}")
-    parent.tell("error", cloudpickle.dumps(copy))
+    parent.tell("error", pickled, type(error).__name__, str(error), trace)
 
 
 def _unpack(subscriber: bytes, event_types: dict[str, bytes]) -> Subscription:
@@ -96,13 +92,21 @@ def main() -> None:
         stats = actor.stats
         parent.tell("progress", stats.delivered, stats.failed, stats.seconds, batch_done)
 
+    def read(line: tuple[str, bytes]) -> Event | None:
+        try:
+            return read_event(*line, must_fit=True)
+        except ConfigurationError as error:
+            actor.stats.failed += 1
+            _tell_error(parent, error)
+            return None
+
     marker = None
     with activate(bus):
         for message in messages:
             match message:
                 case "events", lines:
                     actor.stats.error = None  # each batch tells of its first error
-                    bus.queue([read_event(*line) for line in lines])
+                    bus.queue([*filter(None, map(read, lines))])
                     bus.dispatch()
                     marker = actor.mailbox.mark()
                     marker.add_done_callback(lambda _: tell_progress(True))

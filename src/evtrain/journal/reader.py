@@ -21,8 +21,6 @@ _NEVER_UNDONE = events.type_names(
     events.SubscriberFailed,
     events.Stalled,
 )
-# Between a snapshot and the next batch, a resumed fit publishes these a second time.
-_DONE_AGAIN = events.BUILT_IN.keys() - _NEVER_UNDONE - events.type_names(events.CheckpointSaved)
 
 
 class Record(NamedTuple):
@@ -38,15 +36,16 @@ def _is_undone(fields: dict[str, Any], origin: Origin) -> bool:
     name, batches = fields["type"], fields["iter"]
     if batches <= origin.iter and fields["seq"] <= origin.seq:
         return False
-    return name in _DONE_AGAIN if batches == origin.iter else name not in _NEVER_UNDONE
+    is_the_origins_own = name == "checkpoint_saved" and batches == origin.iter
+    return name not in _NEVER_UNDONE and not is_the_origins_own
 
 
 def has_journal(log_dir: Path) -> bool:
-    return bool(listing(log_dir / FOLDER))
+    return any(listing(log_dir / FOLDER))
 
 
 def latest_segment_seq(log_dir: Path) -> int:
-    headers = (segment.header() for segment in reversed(listing(log_dir / FOLDER)))
+    headers = (segment.header() for segment in listing(log_dir / FOLDER))
     return next((header.after_seq for header in headers if header), 0)
 
 
@@ -60,12 +59,12 @@ class Reader:
         self._folder = log_dir / FOLDER
         self._ahead: list[tuple[Segment, Origin | None]] = []  # the next one last
         origin = None
-        if not (segments := listing(self._folder)):
+        if not (segments := [*listing(self._folder)]):
             raise JournalError(
                 f"{log_dir} has no journal. Name a run's own folder, such as runs/version_0."
             )
-        self._newest = segments[-1].number
-        for segment in reversed(segments):
+        self._newest = segments[0].number
+        for segment in segments:
             header = segment.header()
             self._ahead.append((segment, origin if header and header.verb == "fit" else None))
             if header and header.after_seq < since:
@@ -91,6 +90,8 @@ class Reader:
                 self._ahead.append((following, None))
                 return []  # this segment may have grown before that one was made
             return None
+        if self._ahead[-1][0].number != self._segment.number + 1:
+            raise JournalError(f"The segment after {self._segment} is missing.")
         self._open(*self._ahead.pop())
         return []
 

@@ -1,8 +1,10 @@
 """`ev.replay`: a journal's events, to iterate over or to feed to subscribers."""
 
+import functools
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from pathlib import Path
+from typing import Any
 
 import anyio.to_thread
 
@@ -10,6 +12,7 @@ from evtrain.bus.aio import EventLoopHost
 from evtrain.bus.core import Bus
 from evtrain.bus.delivery import Delivery
 from evtrain.bus.routes import interest
+from evtrain.bus.stream import Resumable
 from evtrain.bus.subscriber import Subscriber, SubscriberStats, Subscription
 from evtrain.errors import ConfigurationError, SubscriberError, describe
 from evtrain.events import (
@@ -33,6 +36,7 @@ class Selection:
     def __init__(self, types: tuple[type[Event], ...], since: int) -> None:
         self.types = interest(types or (Event,)).types
         self.since = since
+        self._wants = functools.cache(self._is_wanted)
         if type(since) is not int or since < 0:
             raise ConfigurationError(f"since must be an event's seq, or 0 for all, got {since!r}.")
         for cls in self.types:
@@ -43,10 +47,10 @@ class Selection:
                 )
 
     def each(self, records: list[Record]) -> Iterator[Event]:
-        known, types = event_types(), self.types
-        wanted = {name for name, _, _ in records}
-        wanted = {name for name in wanted if issubclass(known.get(name, UnknownEvent), types)}
-        return (read_event(name, line) for name, _, line in records if name in wanted)
+        return (read_event(name, line) for name, _, line in records if self._wants(name))
+
+    def _is_wanted(self, name: str) -> bool:
+        return issubclass(event_types().get(name, UnknownEvent), self.types)
 
     def built_in_names(self) -> set[str] | None:
         """`None` if events of the user's may be among those wanted."""
@@ -62,20 +66,20 @@ class Replay:
         self._log_dir, self._selection = log_dir, selection
         Reader(log_dir, selection.since)  # a wrong folder is refused at the call
 
-    def _batches(self) -> Iterator[list[Event]]:
-        return ([*self._selection.each(records)] for records in self._records())
-
-    def _records(self) -> Iterator[list[Record]]:
-        yield from iter(Reader(self._log_dir, self._selection.since).read, None)
+    def _records(self, since: int) -> Iterator[list[Record]]:
+        yield from iter(Reader(self._log_dir, since).read, None)
 
     def __iter__(self) -> Iterator[Event]:
-        for records in self._records():
+        for records in self._records(self._selection.since):
             yield from self._selection.each(records)
 
-    async def __aiter__(self) -> AsyncIterator[Event]:
-        batches = self._batches()
-        while (batch := await anyio.to_thread.run_sync(next, batches, None)) is not None:
-            for event in batch:
+    def __aiter__(self) -> AsyncIterator[Event]:
+        return Resumable(self.after, self._selection.since)
+
+    async def after(self, since: int) -> AsyncGenerator[Event]:
+        batches = self._records(since)
+        while (records := await anyio.to_thread.run_sync(next, batches, None)) is not None:
+            for event in self._selection.each(records):
                 yield event
 
     def feed(self, *subscribers: Subscriber) -> dict[str, SubscriberStats]:
@@ -97,27 +101,36 @@ class Replay:
         return statistics
 
     def _whole_runs(self) -> Iterator[list[Event]]:
-        """Subscribers clean up at `AfterRun`, which a killed or running verb has not written."""
-        unended: Event | None = None
-        for batch in self._batches():
+        """Subscribers set up at `BeforeRun` and clean up at `AfterRun`, so each verb has both."""
+        since = self._selection.since
+        selection = Selection((*self._selection.types, BeforeRun, AfterRun), since)
+        opening = last = None  # the verb's `BeforeRun` while it is held back; its latest record
+        for records in self._records(0):
             whole: list[Event] = []
-            for event in batch:
-                if isinstance(event, BeforeRun):
-                    whole += [_ending(unended, killed=True)] if unended else []
-                    unended = event = event.model_copy(update={"log_dir": str(self._log_dir)})
-                elif unended:
-                    unended = None if isinstance(event, AfterRun) else event
-                whole.append(event)
+            for record in records:
+                if record.type == "before_run":
+                    whole += [_ending(last, killed=True)] if last and not opening else []
+                    opening, last = record, record
+                if opening and last and record.seq > since:
+                    fields = {**_stamp(last), "log_dir": str(self._log_dir), "replayed": True}
+                    whole.append(opening.event().model_copy(update=fields))
+                    opening = None
+                if record.seq > since and record.type != "before_run":
+                    whole += selection.each([record])
+                opening, last = (None, None) if record.type == "after_run" else (opening, record)
             yield whole
-        if unended:
-            yield [_ending(unended, killed=not is_in_use(self._log_dir))]
+        if last and not opening:
+            yield [_ending(last, killed=not is_in_use(self._log_dir))]
 
 
-def _ending(last: Event, killed: bool) -> AfterRun:
-    stamp = last.model_dump(include=Event.model_fields.keys() - {"type"})
+def _stamp(record: Record) -> dict[str, Any]:
+    return record.event().model_dump(include=Event.model_fields.keys() - {"type"})
+
+
+def _ending(last: Record, killed: bool) -> AfterRun:
     if killed:
-        return AfterRun(**stamp, status="failed", error="The process was killed.")
-    return AfterRun(**stamp, status="stopped")
+        return AfterRun(**_stamp(last), status="failed", error="The process was killed.")
+    return AfterRun(**_stamp(last), status="stopped")
 
 
 def replay(log_dir: str | os.PathLike[str], *types: type[Event], since: int = 0) -> Replay:

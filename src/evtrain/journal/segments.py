@@ -5,6 +5,7 @@ import gzip
 import os
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -108,7 +109,8 @@ class Segment:
         self.path.unlink()
 
 
-def listing(folder: Path) -> list[Segment]:
-    paths = folder.iterdir() if folder.is_dir() else ()
-    matches = (re.fullmatch(r"(\d{6,})\.jsonl(\.gz)?", path.name) for path in paths)
-    return [Segment(folder, n) for n in sorted({int(match[1]) for match in matches if match})]
+def listing(folder: Path) -> Iterator[Segment]:
+    """The newest first."""
+    names = "\n".join(os.listdir(folder)) if folder.is_dir() else ""  # noqa: PTH208
+    numbers = set(map(int, re.findall(r"^(\d{6,})\.jsonl(?:\.gz)?$", names, re.MULTILINE)))
+    return (Segment(folder, number) for number in sorted(numbers, reverse=True))

@@ -1,5 +1,6 @@
 """The subscriber that writes the journal."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -21,30 +22,37 @@ class Journal(Subscriber):
     patience_s = BUILT_IN_PATIENCE_S
     precedes_checkpoints = True
 
-    def __init__(self, log_dir: Path) -> None:
+    def __init__(self, log_dir: Path, verb: str) -> None:
         self.log_dir = log_dir
         self.seq = 0  # the highest that has been used
-        self._verb = ""
+        self._verb = verb
+        self._number = 0
         self._last_fit: dict[str, Any] = {}  # its last line
-        earlier = listing(log_dir / FOLDER)
-        self._number = earlier[-1].number if earlier else 0
-        self._uncompressed = [segment for segment in earlier if segment.path.exists()]
+        self._uncompressed: list[Segment] = []
         try:
-            self._look_back(earlier)
+            self._look_back()
         except JournalError as error:
             raise JournalError(f"{error} To run here, move it away or set journal=False.") from None
 
-    def _look_back(self, earlier: list[Segment]) -> None:
-        for segment in reversed(earlier):
+    def _look_back(self) -> None:
+        for segment in listing(self.log_dir / FOLDER):
+            self._number = self._number or segment.number
+            self._uncompressed += [segment] if segment.path.exists() else []
             if (header := segment.header()) is None or (self.seq and header.verb != "fit"):
                 continue
             lines = reversed(segment.read().splitlines())
             last = next(filter(None, map(fields_of, lines)))  # the header, at worst
             gap = 0 if last.get("type") == "after_run" else _SEQ_GAP_AFTER_A_KILL
             self.seq = self.seq or last.get("seq", header.after_seq) + gap
-            if header.verb == "fit":
+            if header.verb == "fit" or self._verb != "fit":
                 self._last_fit = last
                 return
+
+    def try_to_complete(self) -> None:
+        """After its verb: write what a full disk held back, unless another has gone on since."""
+        if self.is_behind and not Segment(self.log_dir / FOLDER, self._number + 1).exists():
+            with contextlib.suppress(OSError):
+                self._file.flush()
 
     @property
     def is_behind(self) -> bool:
@@ -59,10 +67,10 @@ class Journal(Subscriber):
             seq = last["seq"]  # what followed its final save is not done again
         return Origin(iter=iter, seq=seq if iter else 0)
 
-    def begin(self, verb: str, seq: int, origin: Origin | None = None) -> None:
-        self._verb, self.seq = verb, max(self.seq, seq)
-        (self.log_dir / FOLDER).mkdir(exist_ok=True)
-        self._next_segment(origin)
+    def begin(self, seq: int, origin: Origin | None = None) -> None:
+        self.seq = max(self.seq, seq)
+        with contextlib.suppress(OSError):  # the header is kept, and the next write reports it
+            self._next_segment(origin)
 
     def _next_segment(self, origin: Origin | None = None) -> None:
         self._number += 1
@@ -74,12 +82,14 @@ class Journal(Subscriber):
 
     @on(Event, without=UNRECORDED)
     def record(self, event: Event) -> None:
-        if self._file.written >= SEGMENT_BYTES:
-            self._file.flush()  # readers take a segment to be whole once the next exists
-            self._uncompressed.append(self._segment)
-            self._next_segment()
-        self.seq = event.seq
-        self._file.append(to_json(event) + b"\n")
+        try:
+            if self._file.written >= SEGMENT_BYTES:
+                self._file.flush()  # readers take a segment to be whole once the next exists
+                self._uncompressed.append(self._segment)
+                self._next_segment()
+        finally:
+            self.seq = event.seq
+            self._file.append(to_json(event) + b"\n")
 
     def caught_up(self) -> None:
         self._file.flush()

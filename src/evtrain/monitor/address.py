@@ -18,6 +18,7 @@ ADDRESS_FILE = "monitor.json"
 class Address(BaseModel):
     url: str
     token: str = Field(default_factory=lambda: secrets.token_hex(24), repr=False)
+    passing_journal: bool = False  # the folder's own journal, if any, is not this run's
 
     @classmethod
     def parse(cls, link: str, token: str | None) -> "Address":

@@ -124,6 +124,7 @@ class Monitor:
         config = uvicorn.Config(
             guard.Guard(Starlette(routes=routes, exception_handlers=handlers), self._token),
             lifespan="off",
+            http=guard.Connections,
             ws="none",
             log_config=None,
             log_level="critical",  # the access log would show the token
@@ -132,7 +133,7 @@ class Monitor:
         )
         server = uvicorn.Server(config)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._follow)
+            tasks.start_soon(self._feed.follow)
             tasks.start_soon(self._summarise)
             tasks.start_soon(self._wind_down, server, leave)
             await server.serve([listener])
@@ -141,12 +142,6 @@ class Monitor:
 
     def _readers(self) -> list[Callable[..., Any]]:
         return [self.events, self.status, self.metrics, self.schema, self.curves, self.media]
-
-    async def _follow(self) -> None:
-        try:
-            await self._feed.follow()
-        except JournalError:  # each request meets it again and reports it
-            return
 
     async def _wind_down(self, server: uvicorn.Server, leave: Callable[[], object]) -> None:
         while not (self._leaving and server.started):  # noqa: ASYNC110
@@ -159,7 +154,8 @@ class Monitor:
 
     async def _summarise(self) -> None:
         while True:
-            await self._catch_up()
+            with contextlib.suppress(OSError):
+                await self._catch_up()
             await anyio.sleep(_CATCH_UP_S)
 
     async def _catch_up(self) -> None:
@@ -251,6 +247,9 @@ class Monitor:
 
     async def commands(self, request: Request) -> Response:
         command = await guard.read_command(request)
+        with anyio.move_on_after(0.01):  # for one who waited in vain for the run to begin
+            await request.receive()
+            raise HTTPException(408, "The sender has left.")
         guard.check_room(self._waiting_commands, "waiting commands")
         self._waiting_commands += 1
         try:
@@ -258,7 +257,7 @@ class Monitor:
         finally:
             self._waiting_commands -= 1
         if outcome.applied:  # so that the next look at the status shows it
-            with anyio.move_on_after(_CATCH_UP_S):
+            with anyio.move_on_after(_CATCH_UP_S), contextlib.suppress(JournalError):
                 await self._feed.reach(seq)
         return Response(outcome.model_dump_json(), media_type="application/json")
 

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +15,7 @@ import anyio
 import anyio.to_thread
 from pydantic import ValidationError
 
+from evtrain.bus.stream import Resumable
 from evtrain.commands import Command, Outcome, check_command
 from evtrain.errors import MonitorError, describe, require
 from evtrain.events import Event
@@ -54,7 +56,7 @@ class Connection:
 
     def __init__(self, run: Address | Path, timeout_s: float | None, selection: Selection) -> None:
         self._run, self._timeout_s = run, timeout_s
-        self._streams = weakref.WeakSet[AsyncGenerator[Event]]()
+        self._streams = weakref.WeakSet[Resumable]()
         self._own = self.events(*selection.types, since=selection.since)
 
     def __aiter__(self) -> Self:
@@ -75,7 +77,7 @@ class Connection:
 
     def events(self, *types: type[Event], since: int = 0) -> AsyncIterator[Event]:
         """The recorded events after `since`, then the live ones, each once, until the run ends."""
-        self._streams.add(stream := self._typed(Selection(types, since)))
+        self._streams.add(stream := Resumable(partial(self._typed, Selection(types, since)), since))
         return stream
 
     async def send(self, command: Command) -> Outcome:
@@ -86,8 +88,8 @@ class Connection:
     async def status(self) -> RunStatus:
         return RunStatus.model_validate_json(await self._ask("GET", "/status"))
 
-    async def _typed(self, selection: Selection) -> AsyncGenerator[Event]:
-        async with aclosing(self.records(selection.since, selection.built_in_names())) as batches:
+    async def _typed(self, selection: Selection, since: int) -> AsyncGenerator[Event]:
+        async with aclosing(self.records(since, selection.built_in_names())) as batches:
             async for records in batches:
                 for event in selection.each(records):
                     yield event
@@ -98,13 +100,19 @@ class Connection:
         while isinstance(run, Path) and not (has_journal(run) or (run / ADDRESS_FILE).exists()):
             await patience.wait(f"{run} has no journal. Name a run's own folder or its URL.")
         patience.renew()
-        if isinstance(run, Path) and has_journal(run):
+        if isinstance(run, Path) and has_journal(run) and not self._has_passing_journal():
             batches = _from_folder(run, since, patience)
         else:
             batches = _from_server(self._address(), since, names, patience)
         async with aclosing(batches):
             async for records in batches:
                 yield records
+
+    def _has_passing_journal(self) -> bool:
+        try:
+            return self._address().passing_journal
+        except MonitorError:
+            return False
 
     def _address(self) -> Address:
         if isinstance(run := self._run, Address):
@@ -160,17 +168,18 @@ async def _from_folder(
 async def _from_server(
     address: Address, since: int, names: set[str] | None, patience: _Patience
 ) -> AsyncGenerator[list[Record]]:
-    query = {"type": ",".join({*names, "after_run"})} if names else {}
+    query = {"type": ",".join({*names, "before_run", "after_run"})} if names else {}
     async with _http(address, _SILENCE_S) as http:
         import httpx2
 
         while True:
-            headers, last = {"Last-Event-ID": str(since)}, ""
+            headers, last, streaming = {"Last-Event-ID": str(since)}, "", False
             try:
                 async with http.stream("GET", "/events", params=query, headers=headers) as response:
                     if response.status_code == 204:
                         return
                     if response.status_code == 200:
+                        streaming = True
                         async for frame in httpx2.EventSource(response, max_event_size=None):
                             if frame.event == ERROR_FRAME:
                                 raise MonitorError(json.loads(frame.data))
@@ -179,13 +188,17 @@ async def _from_server(
                             yield [Record(last, since, frame.data.encode())]
                         if last == "after_run":
                             return
-                        problem = f"{address.url} ended its stream before the run's end."
+                        problem = (
+                            f"The process behind {address.url} is gone, and wrote no AfterRun."
+                        )
                     else:
                         await response.aread()
                         problem = _complaint(address, response)
                         if response.status_code not in _PASSING:
                             raise MonitorError(problem)
             except httpx2.TransportError as error:
+                if streaming:  # it was in reach until now, however quiet
+                    patience.renew()
                 problem = f"No answer from {address.url} after seq {since}. {describe(error)}"
             await patience.wait(problem)
 

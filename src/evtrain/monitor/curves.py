@@ -16,6 +16,7 @@ MAX_STRETCHES = 16_384
 _MAX_LOOSE = 8192
 
 
+@np.errstate(all="ignore")  # sums of the largest floats
 def _merged(stretches: Stretches, at_most: int) -> Stretches:
     """Widths are powers of two, so a live curve does not shimmer and merging twice is exact."""
     stretches = stretches[:, np.argsort(stretches[0], kind="stable")]
@@ -47,7 +48,8 @@ class Curve:
         first, last = np.searchsorted(self._stretches[0], [start, end])
         shown = self._stretches[:, max(0, first - 1) : last + 1]
         steps, sums, counts, lows, highs = _merged(shown, points)
-        return [row.tolist() for row in (steps, np.clip(sums / counts, lows, highs), lows, highs)]
+        means = np.clip(np.nan_to_num(sums / counts), lows, highs)
+        return [row.tolist() for row in (steps, means, lows, highs)]
 
 
 class SummaryWithCurves(Summary):

@@ -1,5 +1,6 @@
 """The journal as Server-Sent Events. New records are read and framed once for all clients."""
 
+import contextlib
 import itertools
 import time
 from collections import deque
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import anyio
 
+from evtrain.errors import JournalError
 from evtrain.journal.reader import Reader, Record, latest_segment_seq
 
 Names = frozenset[str] | None  # the types that a client wants; `None` for all
@@ -54,6 +56,7 @@ class Feed:
         self._recent_bytes = 0
         self._changed = anyio.Event()
         self._next_check = 0.0
+        self._damage: JournalError | None = None
 
     @property
     def position(self) -> int:
@@ -61,10 +64,20 @@ class Feed:
 
     async def follow(self) -> None:
         while True:
-            self.poll()
+            with contextlib.suppress(OSError, JournalError):  # the first may pass
+                self.poll()
             await anyio.sleep(_POLL_S if self.streams else _IDLE_POLL_S)
 
     def poll(self) -> None:
+        if self._damage is None:
+            try:
+                return self._read_on()
+            except JournalError as error:
+                self._damage = error
+                self._changed.set()
+        raise self._damage.with_traceback(None)
+
+    def _read_on(self) -> None:
         reader, start = self._reader, self.position
         checks = self.killed or time.monotonic() >= self._next_check
         gone = checks and not self._is_alive()  # before reading, or its last lines could be missed
@@ -102,6 +115,8 @@ class Feed:
         """Frames for what follows `since`, until the journal ends."""
         spoke_at = time.monotonic()
         while since < self.position or not (self.ended or self.killed):
+            if self._damage is not None:
+                self.poll()
             if since >= self.position:
                 await self._changed.wait()
             elif self._recent and since >= self._recent[0].after_seq:

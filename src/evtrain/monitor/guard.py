@@ -1,7 +1,7 @@
 """Who may ask the monitor what, and how much."""
 
 import secrets
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from evtrain.commands import AnyCommand, Command
 
@@ -16,6 +17,7 @@ T = TypeVar("T", bound=BaseModel)
 
 MAX_BODY_BYTES = 4096
 MAX_CLIENTS = 128  # of streams, and apart from them, of commands that wait for their outcome
+MAX_CONNECTIONS = 400
 SILENCE_S = 60.0  # after which a client that neither sends nor reads is let go
 
 _COMMANDS = TypeAdapter[Command](AnyCommand)
@@ -25,6 +27,19 @@ def refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     return JSONResponse({"error": str(error)}, 500)
+
+
+class Connections(H11Protocol):
+    """Past the limit, an idle connection makes room. Holding one open needs no token."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        if len(self.connections) > MAX_CONNECTIONS:
+            others: Any = (each for each in self.connections if each is not self)
+            idle = (each for each in others if each.cycle is None or each.cycle.response_complete)
+            leaver = next(idle, self)
+            self.connections.discard(leaver)
+            leaver.transport.abort()
 
 
 class Guard:
@@ -50,7 +65,7 @@ class Guard:
             raise HTTPException(
                 401,
                 "The token is missing or wrong. Send `Authorization: Bearer TOKEN`. It is in "
-                "monitor.json in the run's folder.",
+                "monitor.json in the run's folder, or where `evtrain serve` has said.",
                 {"WWW-Authenticate": "Bearer"},
             )
         if not reads and _is_from_another_site(request):

@@ -1,6 +1,7 @@
 """The process behind a `MonitorServer`."""
 
 import os
+import shutil
 import socket
 import threading
 import traceback
@@ -38,9 +39,13 @@ class _OwnRun:
 def main() -> None:
     parent = Parent()
     messages = filter(None, parent.listen())
-    _, descriptor, token, log_dir, facts = next(messages)
+    _, descriptor, address, file, log_dir, facts = next(messages)
+    if address.passing_journal:
+        parent.last_rites.callback(shutil.rmtree, log_dir)
+    if file is not None:  # unless a restarted run has written its own
+        parent.last_rites.callback(lambda: address.token in file.read_text() and file.unlink())
     run = _OwnRun(parent, facts)
-    monitor = Monitor(log_dir, token, run)
+    monitor = Monitor(log_dir, address.token, run)
 
     def serve() -> None:
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import socket
 import tempfile
 import time
@@ -22,13 +23,24 @@ from evtrain.monitor.address import Address, listen
 
 _EXIT_S = 15.0  # a bound only: the process leaves by itself, however slow its clients are
 
+_listeners = weakref.WeakSet[socket.socket]()
+
+
+def _close_listeners() -> None:
+    """A loader worker that is forked before the first verb would keep the port from later ones."""
+    for listener in _listeners:
+        listener.close()
+
+
+os.register_at_fork(after_in_child=_close_listeners)
+
 
 class _PassingJournal(Journal, Service):
     """What the monitor serves for a run that keeps no journal."""
 
-    def __init__(self) -> None:
+    def __init__(self, verb: str) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="evtrain-monitor-")
-        super().__init__(Path(self._folder.name))
+        super().__init__(Path(self._folder.name), verb)
 
     def stop(self) -> None:
         self._folder.cleanup()
@@ -52,6 +64,7 @@ class MonitorServer(Service):
         self._next_report = 0.0
         self._described: set[type[events.Event]] = set()
         weakref.finalize(self, self._listener.close)
+        _listeners.add(self._listener)
 
     @property
     def url(self) -> str:
@@ -74,8 +87,10 @@ class MonitorServer(Service):
         listener, self._listener = self._listener or listen(*self._endpoint)[0], None
         with listener, contextlib.ExitStack() as undo:
             journal = _prompt_journal(delivery)
+            self.address.passing_journal, file = isinstance(journal, _PassingJournal), None
             if log_dir := delivery.announced.get("log_dir"):
-                undo.callback(self.address.write(Path(log_dir)).unlink, missing_ok=True)
+                file = self.address.write(Path(log_dir))
+                undo.callback(file.unlink, missing_ok=True)
             child = self._child = Child(
                 "evtrain.monitor.process",
                 delivery.bus,
@@ -84,7 +99,9 @@ class MonitorServer(Service):
                 self._report,
                 [listener.fileno()],
             )
-            child.send("begin", listener.fileno(), self.token, journal.log_dir, self._facts())
+            child.send(
+                "begin", listener.fileno(), self.address, file, journal.log_dir, self._facts()
+            )
             self._undo = undo.pop_all()
 
     @on(events.AfterRun)
@@ -133,8 +150,8 @@ def _prompt_journal(delivery: Delivery) -> Journal:
     owners = (actor.mailbox.subscription.owner for actor in delivery.actors)
     journal = next((owner for owner in owners if isinstance(owner, Journal)), None)
     if journal is None:
-        journal = _PassingJournal()
-        journal.begin(delivery.announced.get("verb", "fit"), delivery.bus.seq)
+        journal = _PassingJournal(delivery.announced.get("verb", "fit"))
+        journal.begin(delivery.bus.seq)
         delivery.add(Subscription.of(journal))
     for actor in delivery.actors_of(journal):
         actor.mailbox.subscription.patience_s = 0.0

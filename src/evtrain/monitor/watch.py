@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from datetime import timedelta
 
 from rich.console import Console, Group, RenderableType
@@ -12,6 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from evtrain.errors import MonitorError, closest, inert
+from evtrain.events import BUILT_IN, UNRECORDED, type_names
 from evtrain.monitor.client import Connection
 from evtrain.monitor.status import RunStatus
 from evtrain.monitor.summary import Summary
@@ -21,7 +23,7 @@ _LINE_EVERY_S = 10.0
 
 def _inert(text: str, style: str = "") -> Text:
     """Neither Rich's markup nor a terminal's escapes."""
-    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style)
+    return Text(inert(text), style)
 
 
 def _headline(status: RunStatus) -> str:
@@ -48,12 +50,18 @@ def _view(status: RunStatus, with_bar: bool) -> RenderableType:
     return Group(*parts, metrics)
 
 
-async def print_json(run: Connection, since: int, names: set[str] | None) -> None:
+async def print_json(run: Connection, since: int, names: set[str]) -> None:
+    for name in names & type_names(*UNRECORDED):
+        raise MonitorError(f"Events of type {name} are not in the journal.")
+    known = {*BUILT_IN}
     async with aclosing(run.records(since, names)) as batches:
         async for records in batches:
+            known.update(each.type for each in records)
             lines = (each.line + b"\n" for each in records if not names or each.type in names)
             sys.stdout.buffer.write(b"".join(lines))
             sys.stdout.buffer.flush()
+    for name in names - known:
+        raise MonitorError(f"The run has no event of type {name!r}.{closest(name, known)}")
 
 
 async def show(run: Connection) -> None:
@@ -67,7 +75,9 @@ async def show(run: Connection) -> None:
             status = summary.status()
         return _view(status, console.is_terminal) if status.seq else ""
 
-    with Live(console=console, get_renderable=view, transient=True):
+    with ExitStack() as ending:
+        ending.callback(lambda: console.print(view()))  # of a run that was killed, too
+        ending.enter_context(Live(console=console, get_renderable=view, transient=True))
         async with aclosing(run.records(0, None)) as batches:
             async for records in batches:
                 with lock:
@@ -79,4 +89,3 @@ async def show(run: Connection) -> None:
                 if not console.is_terminal and time.monotonic() >= next_line:
                     next_line = time.monotonic() + _LINE_EVERY_S
                     console.print(time.strftime("%X"), _headline(summary.status()))
-    console.print(view())

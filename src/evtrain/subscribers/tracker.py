@@ -17,7 +17,7 @@ class Tracker(Subscriber):
     """
 
     patience_s = BUILT_IN_PATIENCE_S
-    skips_dev_runs = True
+    keeps_record = True
     _every_n_steps = 1
     _cut_epoch: events.AfterTrainEpoch | None = None
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Generator, Sequence
+from concurrent.futures import CancelledError
 from typing import Any, Self, TypeVar
 
 import anyio
@@ -22,12 +23,19 @@ from evtrain.testing.script import Values, scripted_run
 
 T = TypeVar("T")
 
+_ADVICE = "End the test with `await harness.drain()`."
+
 
 class _TestsLoop:
     """Async handlers run on the test's own loop, so they can use its queues and clients."""
 
     def __init__(self) -> None:
-        self._token = current_token()
+        try:
+            self._token = current_token()
+        except anyio.NoEventLoopError:
+            raise EvtrainError(
+                "A harness needs an event loop. Make the test `async def`."
+            ) from None
         self._running: set[anyio.CancelScope] = set()
 
     def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
@@ -40,7 +48,12 @@ class _TestsLoop:
                     self._running.remove(scope)
             raise EvtrainError("The harness was closed.")
 
-        return anyio.from_thread.run(run, token=self._token)
+        try:
+            return anyio.from_thread.run(run, token=self._token)
+        except (CancelledError, anyio.RunFinishedError):
+            raise EvtrainError(
+                f"The test's event loop ended before its handlers. {_ADVICE}"
+            ) from None
 
     def close(self, timeout_s: float) -> None:
         for scope in [*self._running]:
@@ -155,13 +168,18 @@ class Harness:
                 await anyio.to_thread.run_sync(functools.partial(self.close, check=False))
 
     def close(self, check: bool = True) -> None:
-        """End the threads. With `check`, give them a moment and raise what no drain has."""
-        if self._delivery is not None and not self._bus.ended:
-            self._delivery.wait_for(lambda subscription: check)
-            self._delivery.close()
+        """End the threads. With `check`, raise what no drain has, or that events were left over."""
+        left = 0
+        if (delivery := self._delivery) is not None and not self._bus.ended:
+            delivery.wait_for(lambda subscription: check)
+            behind = [actor for actor in delivery.actors if not actor.stats.abandoned]
+            delivery.close()
+            left = sum(actor.stats.dropped for actor in behind)
         self._bus.ended = True
         if check:
             self._raise_errors()
+            if left:
+                raise EvtrainError(f"{left} events were never handled. {_ADVICE}")
 
     def _started(self) -> Delivery:
         if self._bus.ended:

@@ -22,17 +22,19 @@ def scripted_run(
     epochs: int | None = None,
     lr: float = 0.1,
     stopped: Callable[[], bool] = lambda: False,
+    **announced: Any,
 ) -> Iterator[events.Event]:
     """What a fit publishes if its steps return `train` and its epochs validate to `val`.
 
     A value is a loss or a mapping of metrics. `stopped` is asked after each step and epoch.
+    Further arguments are fields of `BeforeRun`, such as `log_dir` and `hparams`.
     """
     epochs = (len(val) or 1) if epochs is None else epochs
     if epochs < 1 or not len(train) or len(train) % epochs or len(val) not in (0, epochs):
         raise ConfigurationError(
             f"{len(train)} steps and {len(val)} validations do not make {epochs} equal epochs."
         )
-    return _Script(train, val, epochs, lr, stopped).run()
+    return _Script(train, val, epochs, lr, stopped).run(announced)
 
 
 class _Script:
@@ -51,9 +53,9 @@ class _Script:
     def _event(self, cls: type[events.Event], **fields: Any) -> events.Event:
         return cls(epoch=self._epoch, iter=self._step, step=self._step, **fields)
 
-    def run(self) -> Iterator[events.Event]:
+    def run(self, announced: dict[str, Any]) -> Iterator[events.Event]:
         event, steps = self._event, len(self._train)
-        yield event(events.BeforeRun)
+        yield event(events.BeforeRun, **announced)
         yield event(events.BeforeTrain, max_epochs=self._epochs, max_iters=steps, total_steps=steps)
         while self._epoch < self._epochs and not self._stopped():
             yield from self._train_epoch(steps // self._epochs)

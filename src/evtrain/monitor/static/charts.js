@@ -3,19 +3,39 @@
 const charts = new Map();
 let zoom = null;
 
-function axes(xValues, yValues) {
+function axes(xLabels) {
   const shared = () => ({
     stroke: () => colour("faint"),
     font: "11px system-ui, sans-serif",
     grid: { stroke: () => colour("line"), width: 1 },
     ticks: { show: false },
   });
-  const labels = (format) => (plot, ticks) => ticks.map((x) => (x == null ? "" : format(x)));
+  const width = (plot, labels) => 18 + 7 * Math.max(2, ...(labels ?? []).map((each) => each.length));
   return [
-    { ...shared(), size: 26, space: 64, values: labels(xValues) },
-    { ...shared(), size: 52, values: labels(yValues) },
+    { ...shared(), size: 26, space: 64, values: xLabels },
+    { ...shared(), size: width, values: distinctLabels },
   ];
 }
+
+// With as many digits as it takes to tell them apart.
+function distinctLabels(plot, ticks) {
+  const shown = ticks.filter((tick) => tick != null);
+  let digits = 4;
+  while (digits < 12 && new Set(shown.map((tick) => number(tick, digits))).size < shown.length) digits++;
+  return ticks.map((tick) => (tick == null ? "" : number(tick, digits)));
+}
+
+// Left to itself, uPlot hangs on a range that is as narrow as rounding, or beyond its powers of ten.
+const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
+
+function linearRange(plot, lowest, highest) {
+  const [low, high] = [lowest ?? 0, highest ?? 1].map((each) => clamp(each, -1e30, 1e30));
+  const margin = Math.max((high - low) / 12, Math.max(-low, high) * 1e-4, high - low ? 1e-14 : 0);
+  return margin > 1e-15 ? [low - margin, high + margin] : [low - 1, high + 1];
+}
+
+const logRange = (plot, low, high) =>
+  uPlot.rangeLog(clamp(low ?? 1, 1e-20, 1e19), clamp(high ?? 10, 1e-19, 1e20), 10, false);
 
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 6 });
 const wholeSteps = [...Array(12).keys()].flatMap((power) => [1, 2, 5].map((m) => m * 10 ** power));
@@ -48,7 +68,7 @@ class Chart {
       series: [3 * index + 3, 3 * index + 2],
       fill: () => `${colour(`series-${index % 4}`)}30`,
     }));
-    const [x, y] = axes(compact.format, number);
+    const [x, y] = axes((plot, ticks) => ticks.map(compact.format));
     const setSelect = (plot) => {
       const { left, width } = plot.select;
       if (width > 0) setZoom([plot.posToVal(left, "x"), plot.posToVal(left + width, "x")]);
@@ -61,7 +81,7 @@ class Chart {
       series: [{}, ...series],
       bands,
       axes: [{ ...x, incrs: wholeSteps }, y],
-      scales: { x: { time: false, range }, y: { distr: logarithmic ? 3 : 1 } },
+      scales: { x: { time: false, range }, y: logarithmic ? { distr: 3, range: logRange } : { range: linearRange } },
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { setScale: false } },
       hooks: { setSelect: [setSelect], setCursor: [() => this.label()] },

@@ -73,7 +73,7 @@ async function refresh() {
     showState(status.loading ? "" : status.status, label, status.error, steerable);
     showProgress(status);
     showPanels(status);
-    await Promise.all([showCharts(status), showMedia(status)]);
+    await Promise.all([showCharts(status), showMedia(status)]).catch(console.error); // Stop still works
   } catch (error) {
     const gone = error instanceof TypeError; // a run's own monitor ends with it
     if (!gone || !latest || LIVE.includes(latest.status)) {

@@ -20,11 +20,11 @@ const count = (value) => value.toLocaleString("en-US");
 const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString([], { hour12: false });
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 
-function number(value) {
+function number(value, digits = 4) {
   if (typeof value !== "number") return value ?? "–"; // NaN and the infinities come as strings
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e6)) return value.toExponential(2).replace(/\.?0+e/, "e");
-  return String(Number(size >= 1e3 ? value.toFixed(0) : value.toPrecision(4)));
+  if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(digits - 2).replace(/\.?0+e/, "e");
+  return String(Number(size >= 10 ** (digits - 1) ? value.toFixed(0) : value.toPrecision(digits)));
 }
 
 // Only cards in view are fetched and drawn, so hundreds of metrics cost what a screenful does.

@@ -49,8 +49,8 @@ class Viewer {
       width: this.place.clientWidth,
       height: this.place.clientHeight,
       series: [{}, { ...bars, fill: colour("series-0") }],
-      axes: axes(number, compact.format),
-      scales: { x: { time: false }, y: { range: (plot, low, high) => [0, high || 1] } },
+      axes: axes(distinctLabels),
+      scales: { x: { time: false, range: linearRange }, y: { range: (plot, low, high) => [0, high || 1] } },
       legend: { show: false },
       cursor: { show: false },
     }, [centres, counts], this.place);

@@ -1,9 +1,11 @@
 """The curves as a table."""
 
+import contextlib
 import csv
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -45,12 +47,19 @@ def _records(path: Path) -> Iterator[list[str]]:
             yield from filter(any, csv.reader(whole(file)))
 
 
+def _ends_as_written(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(-2, os.SEEK_END)
+        return re.fullmatch(rb"[^\r]\n", file.read()) is not None
+    return False
+
+
 class CSVLogger(BatchingTracker):
     """Writes the scalars to `path`, by default `metrics.csv` in the run's folder."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
-        self._given = None if path is None else Path(local_only(path)).expanduser().absolute()
+        self._given = None if path is None else Path(local_only(path)).expanduser().resolve()
         if self._given and self._given.is_dir():
             raise ConfigurationError(f"CSVLogger needs a file's path, but {path} is a folder.")
         self.path = self._given
@@ -76,7 +85,8 @@ class CSVLogger(BatchingTracker):
             self._headings = next(_records(self.path), _AXES)
             if self._headings[:2] != _AXES:
                 raise ValueError("its first columns are not step and time")
-            self._rewrite(self.path, [], lambda step, _: step <= last_step)
+            if is_fit or not _ends_as_written(self.path):
+                self._rewrite(self.path, [], lambda step, _: step <= last_step)
         except (ValueError, csv.Error) as error:
             raise ConfigurationError(
                 f"Cannot add to {self.path}: {error}. Save it as UTF-8 with commas, or move it."

@@ -67,13 +67,16 @@ class MLflowLogger(ServiceTracker):
         return self._mlflow.MlflowClient(self._tracking_uri)
 
     def _join(self, event: events.BeforeRun, run_id: str | None) -> str:
+        self._kept_status: str | None = None
         if self._given_id:
             return self._given_id
         client = self.client
         found = client.get_experiment_by_name(self._experiment)
         experiment = found.experiment_id if found else client.create_experiment(self._experiment)
         # The run may have been deleted since, or be in another store.
-        if run_id and client.search_runs([experiment], f"attributes.run_id = '{run_id}'"):
+        if run_id and (runs := client.search_runs([experiment], f"attributes.run_id = '{run_id}'")):
+            if event.verb != "fit" and runs[0].info.status in ("FAILED", "KILLED"):
+                self._kept_status = runs[0].info.status  # a test does not make up for that
             client.update_run(run_id, status="RUNNING")
             return run_id
         # MLflow would draw a missing name from `random`, and so change the training's numbers.
@@ -126,4 +129,5 @@ class MLflowLogger(ServiceTracker):
     def _close(self, event: events.AfterRun) -> None:
         self._log(tags=[self._mlflow.entities.RunTag(f"{self._verb}_status", event.status)])
         if not self._given_id:
-            self.client.set_terminated(self.run_id, _STATUSES[event.status], int(event.time * 1000))
+            status = self._kept_status or _STATUSES[event.status]
+            self.client.set_terminated(self.run_id, status, int(event.time * 1000))

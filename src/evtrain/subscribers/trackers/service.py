@@ -49,7 +49,7 @@ class ServiceTracker(BatchingTracker):
         # Without the TensorBoard logger and the journal, only a fit has a folder.
         has_moved = self._log_dir and event.log_dir and event.log_dir != self._log_dir
         earlier = None if has_moved else self.run_id
-        path = Path(event.log_dir, self._id_file) if event.log_dir else None
+        path = Path(event.log_dir, self._id_file) if event.log_dir and not event.replayed else None
         if earlier is None and path and path.exists():
             earlier = path.read_text("utf-8").strip() or None
         if event.verb == "fit" and not event.step and earlier != self._untrained_id:
@@ -63,5 +63,5 @@ class ServiceTracker(BatchingTracker):
         if path:
             try:
                 path.write_text(f"{self.run_id}\n", "utf-8")
-            except OSError as error:  # a folder that is replayed may be read-only
+            except OSError as error:  # trying again would make another run
                 logger.warning("A resume will not find the run %s: %s", self.run_id, error)

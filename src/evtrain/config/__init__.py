@@ -1,0 +1,1 @@
+"""Describing calls in a file or in Python, overriding them, building them and saving them."""
