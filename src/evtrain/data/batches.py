@@ -19,31 +19,57 @@ def batch_size(batch: Any) -> int:
             if shape := getattr(value, "shape", None):
                 return int(shape[0])
         for value in level:
-            if _holds_samples(value, nested=value is not batch):
+            if holds_samples(value, nested=value is not batch):
                 return len(value)
         level = [part for value in level for part in _parts(value)]
     return 1
 
 
-def _holds_samples(value: Any, nested: bool) -> bool:
+def holds_samples(value: Any, nested: bool = False) -> bool:
     """Whether `value` has one item for each sample, and not one for each field of the batch."""
     if isinstance(value, Mapping | str | bytes) or hasattr(value, "shape"):
         return False
     if not isinstance(value, list | tuple):
         return isinstance(value, Sized)
-    if not value:
+    if not value or hasattr(value, "_fields"):
         return False
     first = value[0]
     if isinstance(first, Tensor):
-        kinds = {(item.ndim, item.dtype) if isinstance(item, Tensor) else None for item in value}
-        return nested and len(kinds) == 1
-    if isinstance(first, Mapping):  # with different keys they are fields: `(inputs, labels)`
-        return all(isinstance(item, Mapping) and item.keys() == first.keys() for item in value)
+        return nested and len(_kinds(value)) == 1
+    if isinstance(first, Mapping) or dataclasses.is_dataclass(first):
+        # A batch that is a tuple of records has them as its fields: `(queries, documents)`.
+        return (nested or isinstance(value, list)) and _are_alike(value)
     if isinstance(first, list):  # token ids that are not padded yet
         return nested and all(isinstance(item, list) and _are_plain(item[:1]) for item in value)
     if isinstance(first, tuple):  # a collate function that returns the samples as they are
-        return isinstance(value, list) and all(isinstance(item, tuple) for item in value)
+        rows = isinstance(value, list) and all(isinstance(item, tuple) for item in value)
+        return rows and not _are_columns(value)
     return _are_plain(value)
+
+
+def _kinds(items: Any) -> frozenset[object]:
+    return frozenset((x.ndim, x.dtype) if isinstance(x, Tensor) else type(x) for x in items)
+
+
+def _are_alike(records: Any) -> bool:
+    """Unlike `[inputs, labels]`. Some may lack a key, as an image with no boxes does."""
+    first = records[0]
+    if not isinstance(first, Mapping):
+        return len(_kinds(records)) == 1
+    leading = next(iter(first), None)
+    return all(
+        isinstance(item, Mapping)
+        and (next(iter(item), None) == leading or item.keys() == first.keys())
+        for item in records
+    )
+
+
+def _are_columns(tuples: Any) -> bool:
+    """As from `list(zip(*samples))`: each holds one kind of thing, and not all the same kind."""
+    kinds = {_kinds(each) for each in tuples}
+    return (
+        len(kinds) > 1 and all(len(each) == 1 for each in kinds) and len({*map(len, tuples)}) == 1
+    )
 
 
 def _are_plain(items: Any) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from evtrain.bus.routes import check_inline
+from evtrain.data.batches import holds_samples
 from evtrain.data.feed import Feed, evaluation_feeds
 from evtrain.device.precision import autocast
 from evtrain.device.tensors import map_leaves
@@ -45,11 +46,14 @@ def _outputs(session: Session, step: Step, feed: Feed) -> list[Any]:
 
 
 def _forward(model: nn.Module, batch: Any) -> Any:
-    """Of an `(inputs, targets)` pair, the model gets the inputs."""
+    """Of an `(inputs, targets)` pair, the model gets the inputs. Of a list of samples, all."""
     if isinstance(batch, Mapping):
         return model(**batch)
-    return model(batch[0] if isinstance(batch, list | tuple) else batch)
+    has_fields = isinstance(batch, list | tuple) and not holds_samples(batch)
+    return model(batch[0] if has_fields else batch)
 
 
 def _to_cpu(leaf: Any) -> Any:
-    return leaf.cpu() if isinstance(leaf, Tensor) else leaf
+    """As batches are moved: by their own `to`. A module would move in place, so it stays."""
+    movable = callable(getattr(leaf, "to", None)) and not isinstance(leaf, nn.Module | type)
+    return leaf.to("cpu") if movable else leaf
