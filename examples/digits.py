@@ -1,17 +1,22 @@
-"""Classify scikit-learn's 8x8 digits, with an async handler that keeps a CSV file."""
+"""The data, model and step of digits.yaml. It needs scikit-learn and torchmetrics."""
 
-import anyio
 import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import (
+    MulticlassAccuracy,
+    MulticlassConfusionMatrix,
+    MulticlassF1Score,
+)
 
 import evtrain as ev
 
 
-def loaders():
+def loaders(batch_size):
+    """For training, validation and test."""
     pixels, labels = load_digits(return_X_y=True)
     digits = TensorDataset(
         torch.tensor(pixels / 16).float().view(-1, 1, 8, 8), torch.tensor(labels)
@@ -20,46 +25,43 @@ def loaders():
         range(len(digits)), test_size=0.4, stratify=labels, random_state=0
     )
     parts = (TensorDataset(*digits[indices]) for indices in (train, rest[::2], rest[1::2]))
-    return [DataLoader(part, batch_size=32, shuffle=index == 0) for index, part in enumerate(parts)]
+    return [DataLoader(part, batch_size, shuffle=index == 0) for index, part in enumerate(parts)]
+
+
+class Network(nn.Module):
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(1, width, 3, padding=1), nn.ReLU()),
+            *(nn.Conv2d(width, 2 * width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Flatten(), nn.Dropout(dropout), nn.Linear(2 * width * 4 * 4, 10)),
+        )
+        # As parts of the model, they follow it to its device. They add nothing to its weights.
+        self.accuracy = MulticlassAccuracy(10, average="micro")
+        self.f1 = MulticlassF1Score(10)
+        self.confusion = MulticlassConfusionMatrix(10, normalize="true")
+
+    def forward(self, images):
+        return self.layers(images)
 
 
 def step(model, batch):
     images, labels = batch
     logits = model(images)
-    return {
-        "loss": F.cross_entropy(logits, labels),
-        "acc": (logits.argmax(1) == labels).float().mean(),
-    }
+    model.accuracy.update(logits, labels)
+    model.f1.update(logits, labels)
+    if not model.training:
+        model.confusion.update(logits, labels)
+    return {"loss": F.cross_entropy(logits, labels), "acc": model.accuracy, "f1": model.f1}
 
 
-def main():
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Dropout(0.2), nn.Linear(32 * 4 * 4, 10)),
-    )
-    trainer = ev.Trainer(
-        model,
-        torch.optim.AdamW(model.parameters()),
-        step,
-        scheduler=lambda optimizer, run: torch.optim.lr_scheduler.OneCycleLR(
-            optimizer, max_lr=0.01, total_steps=run.total_steps
-        ),
-        max_epochs=15,
-    )
+class ShowConfusion(ev.Hook):
+    @ev.on(ev.BeforeValEpoch, ev.BeforeTestEpoch)
+    def begin(self, event, run):
+        run.model.confusion.reset()
 
-    @trainer.on(ev.AfterValEpoch)
-    async def report(event: ev.AfterValEpoch) -> None:
-        if not event.sanity:
-            line = f"{event.epoch},{event.metrics['val/acc']:.4f}\n"
-            async with await anyio.open_file(trainer.log_dir / "accuracy.csv", "a") as file:
-                await file.write(line)  # training goes on meanwhile
-
-    train, val, test = loaders()
-    trainer.fit(train, val)
-    print(f"Test accuracy: {trainer.test(test)['test/acc']:.1%}")
-
-
-if __name__ == "__main__":
-    main()
+    @ev.on(ev.AfterValEpoch, ev.AfterTestEpoch)
+    def show(self, event, run):
+        if not run.sanity:
+            shares = run.model.confusion.compute().sqrt()  # so that rare mistakes are visible
+            ev.log("confusion", ev.Image(shares.kron(shares.new_ones(16, 16))))

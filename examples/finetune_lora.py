@@ -97,7 +97,7 @@ def make_trainer(model, lr, **settings):
 
 
 def perplexity(model, data, checkpoint=None):
-    """With a trainer that records nothing, or each resume would add a point at step 0."""
+    """Of any model, apart from a run."""
     evaluator = ev.Trainer(model, step=step, logger=False, journal=False)
     if checkpoint:
         evaluator.load(checkpoint)

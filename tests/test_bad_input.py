@@ -2,6 +2,7 @@
 
 import re
 import typing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ cycle["self"] = cycle
         ({"max_time": "soon"}, "max_time='soon'"),
         ({"gradient_clip_val": float("nan")}, "gradient_clip_val=nan"),
         ({"model": Scale}, "nn.Module instance"),
-        ({"optimizer": torch.optim.SGD}, "lambda model:"),
+        ({"optimizer": dict}, "lambda model:"),
         ({"optimizer": {0: sgd}}, "names must be text"),
         ({"optimizer": [sgd]}, "mapping of them by name"),
         ({"optimizer": lambda: None}, "is called with (model)"),
@@ -48,7 +49,11 @@ cycle["self"] = cycle
         ({"val_step": coroutine}, "cannot be `async def`"),
         ({"update": lambda run: None}, "is called with (run, closure)"),
         ({"scheduler": lambda optimizer: None}, "is called with (optimizer, run)"),
-        ({"optimizer": {"a": sgd, "b": sgd}, "scheduler": StepLR}, "name of its optimizer"),
+        (
+            {"optimizer": {"a": sgd, "b": sgd}, "scheduler": partial(StepLR, step_size=1)},
+            "name of its optimizer",
+        ),
+        ({"scheduler": StepLR}, "StepLR: missing a required argument: 'step_size'"),
         ({"scheduler": ReduceLROnPlateau(sgd(Scale()))}, 'monitor="val/loss"'),
         ({"subscribers": [print]}, "@trainer.on"),
         ({"subscribers": ev.ProgressBar()}, "must be a list"),

@@ -1,5 +1,6 @@
 """The demo, the example, the benchmark and the docs' code, run as people run them."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import ROOT, board, curve, run_script
+from kit import ROOT, board, cli, curve, run_script
 
 
 def python(*arguments):
@@ -28,10 +29,19 @@ def test_the_demo_learns_and_says_where_its_run_is():
     assert "positions" in torch.load(re.search(r"torch\.load\('(.*)'\)", done.stdout)[1])
 
 
-def test_digits_reach_96_percent():
-    done = python(ROOT / "examples/digits.py")
-    assert float(re.search(r"Test accuracy: (.*)%", done.stdout)[1]) >= 96
-    assert len(Path("runs/version_0/accuracy.csv").read_text().splitlines()) == 15
+def test_digits_from_a_config_stop_early_and_reach_96_percent_on_the_best_weights():
+    done = cli("fit", ROOT / "examples/digits.yaml")
+    assert re.search(r"Stopped at step \d+ in .*version_0", done.stdout), done.stderr
+    assert {"val/confusion", "val/f1", "train/acc_epoch"} < {
+        *board("runs/version_0").Tags()["tensors"]
+    }
+    tested = cli("test", "runs/version_0", "--json")
+    assert json.loads(tested.stdout)["test/acc"] >= 0.96
+    best = json.loads(cli("inspect", "runs/version_0", "--best", "--json").stdout)
+    assert (best["path"] in tested.stderr, best["hooks"]) == (True, ["EMA", "EarlyStopping"])
+    assert best["score"]["value"] == pytest.approx(
+        min(x for _, x in curve("runs/version_0", "val/loss"))
+    )
 
 
 def test_the_benchmark_runs_and_its_contenders_agree_on_the_weights():

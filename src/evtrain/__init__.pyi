@@ -62,10 +62,13 @@ from .events import MetricsLogged as MetricsLogged
 from .events import NonFiniteLoss as NonFiniteLoss
 from .events import Stalled as Stalled
 from .events import SubscriberFailed as SubscriberFailed
+from .events import Throughput as Throughput
+from .events import Timing as Timing
 from .events import UnknownEvent as UnknownEvent
 from .events import parse_event as parse_event
 from .hooks.early_stopping import EarlyStopping as EarlyStopping
 from .hooks.ema import EMA as EMA
+from .hooks.profiler import Profiler as Profiler
 from .journal.replay import replay as replay
 from .loop.hooks import Hook as Hook
 from .loop.optimization import Schedule as Schedule

@@ -139,6 +139,12 @@ class BuiltIns:
         is_settled = logger.has_version if logger else self._claimed or self._folder[0]
         return self.log_dir / "checkpoints" if is_settled else None
 
+    def is_past(self, step: int) -> bool:
+        """Whether the run's own folder has a checkpoint from after `step`."""
+        directory = self.checkpoint_directory()
+        found = places.listing(directory) if directory and places.is_local(directory) else []
+        return bool(found) and places.order(found[-1])[0] > step
+
     def path_of(self, which: str, run: Run) -> Path | None:
         shelf = self.checkpoint.shelves.get(run) if self.checkpoint else None
         return None if shelf is None else shelf.best if which == "best" else shelf.last

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, GetPydanticSchema, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError
 
 from evtrain.commands import AnyCommand, Stop
 from evtrain.errors import ConfigurationError, suggest
 from evtrain.values import Float, Message, Metrics, plain
 
 Status = Literal["finished", "stopped", "preempted", "failed"]
+Phase = Literal["data", "step", "update", "hooks", "validation", "checkpoints", "paused", "other"]
 Verb = Literal["fit", "validate", "test", "predict"]
 
 # Editors see a mapping of floats; what is stored is always a read-only `Metrics`.
@@ -144,6 +145,21 @@ class _LeadsToUpdate(Event):
         return (self.step + 1) % every_n_steps == 0
 
 
+class _Rates(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    steps_per_second: float = 0.0
+    samples_per_second: float = 0.0
+    tokens_per_second: float | None = None  # of the step's "weight", if it returns one
+
+
+class Timing(_Rates):
+    """A verb's seconds by phase and by hook, and its rates over all but the pauses."""
+
+    seconds: dict[Phase, float] = {}
+    hooks: dict[str, float] = {}
+
+
 class BeforeRun(_Rare):
     """The first event of every verb."""
 
@@ -151,6 +167,7 @@ class BeforeRun(_Rare):
     log_dir: str | None = None
     log_every_n_steps: int = 1
     fast_dev_run: bool = False
+    outdated: bool = False  # a validation of weights from before the folder's newest checkpoint
     replayed: bool = False  # fed from a journal, with the journal's folder as `log_dir`
     hparams: dict[Any, Any] = Field(default_factory=dict)
 
@@ -314,6 +331,10 @@ class NonFiniteLoss(_Rare):
 
     loss: Float = float("nan")
     skipped: bool = False
+
+
+class Throughput(_Rare, _Rates):
+    """The rates of training over the last few seconds."""
 
 
 class Stalled(_Rare):

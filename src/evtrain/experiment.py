@@ -128,10 +128,14 @@ class Experiment:
         references, keys = References(), children(config)
         for node in (*roots, *(keys[name] for name in keys.keys() & {"seed"})):
             references.survey(node)
-        absent = {*_ARGUMENTS, *SPLITS, "trainer", "data"} - {*keys, *children(keys["trainer"])}
-        for name, node in keys.items():
-            if not references.has_reached(node) and (hint := closest(name, absent, 0.82)):
-                raise problem(node, f"nothing uses this key.{hint}")
+        splits = {*SPLITS} - {key_of(node).rpartition(".")[2] for node in roots}
+        absent = {*_ARGUMENTS, *splits, "data"} - {*keys, *children(keys["trainer"])}
+        absent |= {"trainer"} - self.config.keys()
+        data = children(keys["data"]) if is_container(keys.get("data")) else {}
+        for known, section in ((absent, keys), (splits, data)):
+            for name, node in section.items():
+                if not references.has_reached(node) and (hint := closest(name, known, 0.82)):
+                    raise problem(node, f"nothing uses this key.{hint}")
         for _, node in descendants(config) if references.is_complete and self._overridden else ():
             if (key := key_of(node)) in self._overridden and not references.has_reached(node):
                 raise ConfigurationError(

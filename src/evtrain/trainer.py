@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from typing import Any, Literal, NamedTuple, TypeVar, Unpack
 
 from torch import nn
 
+from evtrain.advice import summarise
 from evtrain.built_ins import BuiltIns, FolderClaims
 from evtrain.bus.aio import EventLoopHost, run_beside_loop
-from evtrain.bus.core import Bus
+from evtrain.bus.core import Bus, Counters
 from evtrain.bus.inbox import Ticket
 from evtrain.bus.routes import Handler, Route, check_inline, interest
 from evtrain.bus.stream import EventStream, Resumable
@@ -31,7 +33,7 @@ from evtrain.checkpoint.restoring import Part, check_model, load_model, parts_le
 from evtrain.commands import Command, Stop
 from evtrain.device.backends import select_device
 from evtrain.errors import ConfigurationError, EvtrainError
-from evtrain.events import UNRECORDED, Event, Status, Verb
+from evtrain.events import UNRECORDED, Event, Status, Timing, Verb
 from evtrain.journal.replay import Selection
 from evtrain.journal.stream import NO_JOURNAL, History
 from evtrain.loop.evaluation import Evaluation, Step
@@ -78,6 +80,11 @@ class Result:
     checkpoint: Path | None
     skipped_steps: int
     subscribers: Mapping[str, SubscriberStats]
+    timing: Timing
+
+    def summary(self) -> str:
+        """Throughput, where the time went, and what would help."""
+        return summarise(self.timing, self.subscribers)
 
 
 class Trainer:
@@ -121,6 +128,7 @@ class Trainer:
         self._bus = Bus()
         self._hooks = Hooks()
         self._busy = threading.Lock()
+        self._loaded: Counters | None = None  # where an untrained trainer's weights come from
 
         self._built_ins = BuiltIns(self.settings, logger, checkpoint)
         for subscriber in _listed(subscribers, "subscribers"):
@@ -297,7 +305,7 @@ class Trainer:
             if self.checkpoint is not None:
                 self.checkpoint.check_base(self._run, saved, weights)
             load_model(self.model, saved, weights)
-            live = live_state(self.model)
+            self._loaded, live = saved.manifest, live_state(self.model)
             for name, average in self._hooks.evaluation_weights(self.model).items():
                 average.copy_(live[name].detach())
         finally:
@@ -402,11 +410,16 @@ class Trainer:
                 with resumption.previewed() if resumption else contextlib.nullcontext():
                     work = plan(session)
                 subscriptions, log_dir = self._built_ins.attach(session, claims, resumption)
+            counters = (
+                self._loaded if self._loaded and session.verb != "fit" and not run.iter else run
+            )
             try:
                 session.execute(
                     lambda: values.append(work()),
                     host,
                     subscriptions,
+                    counters,
+                    outdated=session.verb == "validate" and self._built_ins.is_past(counters.step),
                     verb=session.verb,
                     log_dir=log_dir and str(log_dir),
                     log_every_n_steps=session.settings.log_every_n_steps,
@@ -423,13 +436,21 @@ class Trainer:
                     saved,
                     run.skipped_steps,
                     session.statistics,
+                    session.timing,
                 )
+                self._print_summary(session)
             finally:
                 claims.close()
                 self._busy.release()
         if session.error is not None:
             raise session.error
         return values[0]
+
+    def _print_summary(self, session: Session) -> None:
+        shows = self.progress_bar is not None and not session.settings.fast_dev_run
+        if shows and session.stopwatch.steps and session.error is None:
+            with contextlib.suppress(OSError, ValueError):  # a closed stream must not fail the fit
+                print(self._last_result().summary(), file=sys.stderr)
 
     @contextlib.contextmanager
     def _setting_up(self) -> Iterator[None]:

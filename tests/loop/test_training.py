@@ -1,3 +1,4 @@
+import functools
 import itertools
 import multiprocessing
 import threading
@@ -420,3 +421,11 @@ def test_a_fit_with_nothing_to_do_says_so(caplog):
     trainer.fit(ones(1))
     trainer.fit(ones(1))
     assert caplog.text.count("limits are totals") == 1
+
+
+def test_optimizer_and_scheduler_classes_serve_as_factories():
+    optimizer = functools.partial(torch.optim.SGD, lr=1.0)
+    trainer = quiet(optimizer=optimizer, scheduler=torch.optim.lr_scheduler.CosineAnnealingLR)
+    seen = record(trainer, ev.AfterTrainIter)
+    trainer.fit(ones(3))
+    assert [e.learning_rates["train/lr"] for e in seen] == pytest.approx([1, 0.75, 0.25])

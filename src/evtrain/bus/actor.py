@@ -112,9 +112,10 @@ class Actor:
         self._finish()
 
     def _deliver_waiting(self) -> None:
-        started = time.perf_counter()
+        started, cpu = time.perf_counter(), time.thread_time()
         self._deliver(self._calls())
         self.stats.seconds += time.perf_counter() - started
+        self.stats.cpu_seconds += time.thread_time() - cpu
 
     def _calls(self) -> Iterator[_Call]:
         """The calls to make for what is in memory. Each is accounted for when it returns."""

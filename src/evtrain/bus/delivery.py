@@ -8,7 +8,7 @@ import math
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -43,14 +43,14 @@ class Delivery:
         bus: Bus,
         host: Host,
         drain_timeout_s: float = DRAIN_TIMEOUT_S,
-        each_round: Callable[[], None] = lambda: None,
+        chores: Sequence[Callable[[], None]] = (),
     ) -> None:
         self.bus = bus
         self.host = host
         self.actors: list[Actor] = []
         self.announced: dict[str, Any] = {}  # the fields of `BeforeRun`
         self._timeout_s = drain_timeout_s
-        self._each_round = each_round
+        self._chores = chores  # for each round
         self._interrupted = self._has_begun = False
         self._last_seq = math.inf
         self._dispatcher = threading.Thread(target=self._dispatch, name="evtrain-bus", daemon=True)
@@ -80,7 +80,8 @@ class Delivery:
         while bus.delivery is self:
             bus.wake.wait(bus.round_s)
             bus.wake.clear()
-            self._each_round()
+            for chore in self._chores:
+                chore()
             bus.dispatch()
 
     def add(self, subscription: Subscription) -> None:

@@ -29,6 +29,7 @@ class Target(NamedTuple):
 
     function: Callable[..., Any]
     intervals: tuple[int, ...]  # its `every_n_steps`; none if it gets every event
+    name: str
 
     def takes(self, event: Event) -> bool:
         return not self.intervals or any(map(event.falls_on, self.intervals))
@@ -48,7 +49,7 @@ class RouteTable(dict[type[Event], tuple[Target, ...]]):
                 functions[id(function)] = function
                 intervals.setdefault(id(function), set()).add(every_n_steps)
         found = self[cls] = tuple(
-            Target(functions[key], () if 1 in each else tuple(each))
+            Target(functions[key], () if 1 in each else tuple(each), _owners_name(functions[key]))
             for key, each in intervals.items()
         )
         return found
@@ -106,6 +107,10 @@ def is_same(handler: object, other: object) -> bool:
 
 def name_of(function: object) -> str:
     return getattr(function, "__name__", None) or type(function).__name__
+
+
+def _owners_name(function: object) -> str:
+    return name_of(getattr(function, "__self__", function))
 
 
 def check_signature(function: Any, role: str, *parameters: str) -> None:

@@ -54,6 +54,7 @@ class SubscriberStats:
     dropped: int = 0
     peak_lag: int = 0  # the most events that waited at once
     seconds: float = 0.0  # spent in its handlers
+    cpu_seconds: float = 0.0  # of those, computing on its thread of the trainer's process
     abandoned: bool = False
     error: str | None = None  # the first one
 

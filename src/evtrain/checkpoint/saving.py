@@ -104,6 +104,10 @@ class Saving:
         return self._save(self._new_score())
 
     def _save(self, score: Score | None) -> Future[Path]:
+        with self._session.stopwatch.during("checkpoints"):
+            return self._hand_over(score)
+
+    def _hand_over(self, score: Score | None) -> Future[Path]:
         session, run = self._session, self._run
         self._wait_for_writer()
         session.settle()  # a failed write or a late NaN loss ends the run here
@@ -125,7 +129,8 @@ class Saving:
         """Have the optimizers' state copied before anything can change it."""
 
         def finish_copying() -> None:
-            snapshot.patient.finish()
+            with self._session.stopwatch.during("checkpoints"):
+                snapshot.patient.finish()
             self._unguard()
 
         self._unguard()
@@ -187,7 +192,8 @@ class Saving:
     def _wait_for_writer(self) -> None:
         self._snapshotter.prepares = False  # a save can overlap what is left of that with training
         if self._writer is not None:
-            self._writer.join()
+            with self._session.stopwatch.during("checkpoints"):
+                self._writer.join()
 
     def save_if_changed(self) -> None:
         self._rehearsed = True

@@ -40,20 +40,26 @@ def _describe_run(folder: Path) -> dict[str, Any]:
     from evtrain.monitor.summary import Summary
     from evtrain.values import flatten
 
-    summary, alive, written = Summary(), is_in_use(folder), (folder / "journal").stat().st_mtime
-    row = {"run": str(folder), "time": written, "step": 0, "hparams": {}, "metrics": {}}
+    summary, alive = Summary(), is_in_use(folder)
+    began, state, is_fit, has_fit = 0.0, "killed", False, False  # a later test hides no fit's end
+    row = {"run": str(folder), "time": began, "step": 0, "hparams": {}, "metrics": {}}
     try:
-        reader = Reader(folder)
-        for records in iter(reader.read, None):
+        for records in iter(Reader(folder).read, None):
             steps = [each for each in records if each.type == "after_train_iter"]
             skipped = {each.seq for each in steps[:-1]}  # only the latest values are shown
+            for record in records:
+                if record.type == "before_run":
+                    verb, began = getattr(event := record.event(), "verb", ""), began or event.time
+                    is_fit, has_fit = verb == "fit", has_fit or verb == "fit"
+                    state = ("running" if alive else "killed") if is_fit or not has_fit else state
+                elif record.type == "after_run" and (is_fit or not has_fit):
+                    state = getattr(record.event(), "status", state)
             summary.add(each for each in records if each.seq not in skipped)
     except JournalError as error:
         typer.echo(f"Warning: {error}", err=True)
         return row | {"status": "unreadable"}
     status = summary.status().model_dump(mode="json")
-    state = status["status"] if alive or reader.ended else "killed"
-    row |= {"status": state, "step": status["step"], "metrics": status["metrics"]}
+    row |= {"time": began, "status": state, "step": status["step"], "metrics": status["metrics"]}
     return row | {"hparams": dict(flatten(status["hparams"]))}
 
 

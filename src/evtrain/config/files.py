@@ -44,8 +44,9 @@ def _importable_from(folder: Path) -> None:
 class _Composer:
     """Hydra's `defaults` list: other files, or one option from a folder of them."""
 
-    def __init__(self, choices: dict[str, str]) -> None:
-        self.choices = choices  # by group. Overrides come first, then `override` entries.
+    def __init__(self, root: Path, choices: dict[str, str]) -> None:
+        self._root = root
+        self.choices = dict(choices)  # by group. Overrides come first, then `override` entries.
         self.groups: set[str] = set()
         self.origins: dict[str, str] = {}
         self.variables: set[str] = set()
@@ -79,6 +80,17 @@ class _Composer:
             )
         self._open.pop()
         return merged
+
+    def compose_with(self, path: Path, overrides: list[Override]) -> Any:
+        """`+group=option` adds a file at the end."""
+        content = self.compose(path)
+        for _, sign, group, option in overrides:
+            if sign == "+" and re.fullmatch(r"[\w/-]+", option):
+                names = (self._root / group / f"{option}{suffix}" for suffix in SUFFIXES)
+                if found := next((name for name in names if name.is_file()), None):
+                    content = _merge(content, self.compose(found, group, group.replace("/", ".")))
+                    self.groups.add(group)
+        return content
 
     def _note_origins(self, content: Any, prefix: str, path: Path) -> None:
         for key, value in content.items() if type(content) is dict else ():
@@ -116,7 +128,7 @@ class _Composer:
         place = (
             below.removeprefix("_global_") if below.startswith("_global_") else f"{package}.{below}"
         )
-        folder = self._open[0].parent / inner
+        folder = self._root / inner
         merged: Any = {}
         for option in options if type(options) is list else [options]:
             names = (folder / f"{option}{suffix}" for suffix in ("", *SUFFIXES))
@@ -190,16 +202,12 @@ def compose(
     with _naming(path):
         overrides = [Override.parse(text) for text in texts]
     _importable_from(path.parent)
-    composer = _Composer({each.key: each.value for each in overrides if not each.sign})
-    content = composer.compose(path)
-    for each in overrides:  # `+group=option`
-        if each.sign == "+" and re.fullmatch(r"[\w/-]+", each.value):
-            names = (path.parent / each.key / f"{each.value}{suffix}" for suffix in SUFFIXES)
-            if found := next((name for name in names if name.is_file()), None):
-                content = _merge(
-                    content, composer.compose(found, each.key, each.key.replace("/", "."))
-                )
-                composer.groups.add(each.key)
+    choices, content = {each.key: each.value for each in overrides if not each.sign}, None
+    while content is None:
+        composer = _Composer(path.parent, choices)
+        content = composer.compose_with(path, overrides)
+        if composer.choices != choices:  # a later file has overridden an earlier one's choice
+            choices, content = composer.choices, None
     content.pop("hydra", None)
     environment = secrets.Environment(composer.variables)
     with _naming(path):

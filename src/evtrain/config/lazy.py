@@ -41,13 +41,21 @@ def join(content: dict[str, Any]) -> DictConfig:
     for use in _uses(content, ()):
         by_original[id(use.original)].append(use)
     groups = (sorted(group, key=lambda use: len(use.path)) for group in by_original.values())
-    kept: list[_Use] = []
-    for home, *others in sorted(groups, key=lambda group: len(group[0].path)):
-        if _find(config, home.path) is not None:
+    kept, templates = list[_Use](), set[_Path]()
+    for group in sorted(groups, key=lambda group: len(group[0].path)):
+        uses = [
+            use
+            for use in group
+            if _find(config, use.path) is not None
+            and templates.isdisjoint(use.path[:depth] for depth in range(len(use.path)))
+        ]
+        if uses[1:] and not _is_one_thing(uses):
+            templates.update(use.path for use in uses)
+        elif uses:
+            home = uses[0]
             kept.append(home._replace(as_it_was=home.as_it_was or unresolved(home.original)))
-            if others and _is_one_thing(home, others):
-                for use in others:
-                    _refer(config, use, home.path)
+            for use in uses[1:]:
+                _refer(config, use, home.path)
     vars(config)[_USES] = kept
     return config
 
@@ -71,14 +79,13 @@ def _is_equal(a: Any, b: Any) -> bool:
         return False
 
 
-def _is_one_thing(home: _Use, others: list[_Use]) -> bool:
+def _is_one_thing(uses: list[_Use]) -> bool:
     """It is a template if it was edited between uses, fills a list, or depends on its place."""
-    uses = home, *others
     states = [use.as_it_was for use in uses if use.as_it_was is not None]
     lists = [use.path[:-1] for use in uses if type(use.path[-1]) is int]
     looks_outside = any(
         len(dots) > len(path)
-        for path, node in descendants(home.original)
+        for path, node in descendants(uses[0].original)
         if isinstance(text := node._value(), str)
         for dots in re.findall(r"\$\{\s*(\.+)", text)
     )

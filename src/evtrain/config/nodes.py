@@ -23,7 +23,11 @@ def _prepared(value: Any, depth: int = 0) -> Any:
         return {key: _prepared(item, depth + 1) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_prepared(item, depth + 1) for item in value)
-    if dataclasses.is_dataclass(value) or hasattr(value, "__attrs_attrs__"):
+    if (
+        isinstance(value, type)
+        or dataclasses.is_dataclass(value)
+        or hasattr(value, "__attrs_attrs__")
+    ):
         node = AnyNode(None, flags=_FLAGS)  # given it directly, OmegaConf would make a dict of it
         vars(node)["_val"] = value
         return node

@@ -40,8 +40,8 @@ class Override(NamedTuple):
     def parts(self) -> list[str]:
         return re.findall(r"[^.\[\]]+", self.key) or [self.key]
 
-    def parsed_value(self, replaced: Any) -> Any:
-        value, source = self.value, f"The override {self.key}"
+    def parsed_value(self, replaced: Any, file: str) -> Any:
+        value, source = self.value, f"{file}: the override of {self.key}"
         if value.startswith(("[", "{", "'", '"')):
             return yaml_text.parse(value, source)
         is_word = value.lower() in ("yes", "no", "on", "off") and not isinstance(replaced, bool)
@@ -53,8 +53,9 @@ class Override(NamedTuple):
 def apply(config: DictConfig, override: Override) -> Node | None:
     """Returns the node that it has set."""
 
+    file = origins(config).get("", "The config")
+
     def refusal(text: str) -> ConfigurationError:
-        file = origins(config).get("", "The config")
         return ConfigurationError(f"{file}: cannot override {override.key}. {text}")
 
     parent: Any = config
@@ -78,13 +79,13 @@ def apply(config: DictConfig, override: Override) -> Node | None:
                 return None
             if is_last:
                 replaced = children(parent)[key]._value() if part in keys else None
-                _set(parent, key, override.parsed_value(replaced))
+                _set(parent, key, override.parsed_value(replaced, file))
             elif part not in keys:
                 parent[key] = {}
         except OmegaConfBaseException as error:
             raise refusal(first_line(error)) from None
         parent = children(parent)[key]
-    origins(config)[key_of(parent)] = "The override"
+    origins(config)[key_of(parent)] = f"{file}, as overridden"
     return parent  # type: ignore[no-any-return]
 
 

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from evtrain.errors import ConfigurationError, suggest
 from evtrain.loop.gradients import parameters
@@ -36,6 +37,23 @@ def check_plan(
             raise ConfigurationError(
                 f"{type(optimizer).__name__} needs a closure. Pass "
                 "`update=lambda run, closure: run.optimizer.step(closure)`."
+            )
+
+
+def strangers(optimization: Optimization, model: nn.Module) -> dict[Optimizer, str]:
+    """Optimizers that hold none of the model's parameters. They may train something else."""
+    own, named = set(map(id, model.parameters())), optimization.optimizers.items()
+    return {each: name for name, each in named if own.isdisjoint(map(id, parameters([each])))}
+
+
+def check_reached(doubtful: dict[Optimizer, str], applied: list[Optimizer]) -> None:
+    """At an optimizer's first update, after which it is no longer in doubt."""
+    for optimizer in applied:
+        name = doubtful.pop(optimizer, None)
+        if name and all(each.grad is None for each in parameters([optimizer])):
+            raise ConfigurationError(
+                f"The optimizer {name!r} holds none of the model's parameters, and the loss "
+                "reaches none of its own. Was it built from another copy of the model?"
             )
 
 

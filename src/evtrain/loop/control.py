@@ -105,7 +105,7 @@ class Control:
             else:
                 return
             item = None
-            with contextlib.suppress(Empty):
+            with contextlib.suppress(Empty), self._session.stopwatch.during("paused"):
                 item = self._queue.get(timeout=wait_s)
             if isinstance(item, BaseException):
                 raise item

@@ -97,10 +97,18 @@ class Evaluation:
         session.recorder, run.stage, run.sanity = recorder, self._stage, sanity
         generators = data_generators([feed.source for feed in self.feeds])
         try:
-            with run.detour(generators), evaluating(session):
-                session.emit(self._events.before, **flags)
-                whole = self._epoch(sanity_batches, flags)
-                session.emit(self._events.after, **flags)
+            with (
+                session.stopwatch.during("validation"),
+                run.tally.objects.parked(),
+                run.detour(generators),
+                evaluating(session),
+            ):
+                try:
+                    session.emit(self._events.before, **flags)
+                    whole = self._epoch(sanity_batches, flags)
+                    session.emit(self._events.after, **flags)
+                finally:
+                    recorder.tally.objects.reset()
         finally:
             session.recorder, run.stage, run.sanity, run.loader = outer, outer.stage, False, None
         session.readout.settle()
@@ -123,6 +131,9 @@ class Evaluation:
             if batch_idx < 0 and feed.limit != 0:
                 raise feed.empty_error()
             done += batch_idx + 1
+            recorder.tally.objects.compute()
+            if feed is not self.feeds[-1]:  # the last one's stay for the hooks that follow
+                recorder.tally.objects.reset()
         session.run.loader, recorder.prefix = None, f"{self._stage}/"
         metrics = recorder.epoch_means()
         session.settle()

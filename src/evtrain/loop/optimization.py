@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from evtrain.bus.routes import check_inline
 from evtrain.errors import ConfigurationError, suggest
+from evtrain.loop.factories import optimizer_factory, scheduler_factory
 
 if TYPE_CHECKING:
     from evtrain.loop.run import Run
@@ -55,6 +56,7 @@ class Recipe:
             raise ConfigurationError(f"Optimizers' names must be text, got {[*self.optimizers]}.")
         if optimizer is None:
             self.optimizers = {}
+        self.optimizers = {name: optimizer_factory(x) for name, x in self.optimizers.items()}
         for candidate in self.optimizers.values():
             if isinstance(candidate, type) or not (_is_built(candidate) or callable(candidate)):
                 raise ConfigurationError(
@@ -94,6 +96,8 @@ class Recipe:
     def _checked(self, name: str | None, given: Any) -> Schedule:
         schedule = given if isinstance(given, Schedule) else Schedule(given)
         if not _is_built(schedule.scheduler):
+            factory = scheduler_factory(schedule.scheduler, schedule.interval == "step")
+            schedule = replace(schedule, scheduler=factory)
             check_inline(schedule.scheduler, "The scheduler factory", "optimizer", "run")
             if name not in self.optimizers and len(self.optimizers) != 1:
                 raise ConfigurationError(

@@ -193,7 +193,7 @@ def log(
     prog_bar: bool = False,
     weight: Any = None,
 ) -> None:
-    """Log a number, a mapping of numbers, `ev.Image`, `ev.Histogram` or `ev.Text`.
+    """Log a number, a mapping, a torchmetrics object, `ev.Image`, `ev.Histogram` or `ev.Text`.
 
     `weight` defaults to the batch's. Outside a step or a hook this only warns, so that a
     model which logs can still be called on its own.

@@ -5,18 +5,19 @@ from typing import Any
 
 from evtrain.bus.aio import EventLoopHost
 from evtrain.bus.ambient import activate
-from evtrain.bus.core import Bus
+from evtrain.bus.core import Bus, Counters
 from evtrain.bus.delivery import Delivery
 from evtrain.bus.subscriber import SubscriberStats, Subscription
 from evtrain.device.backends import Device
 from evtrain.device.rng import seed_everything
 from evtrain.errors import describe
-from evtrain.events import AfterRun, Event, MediaLogged, MetricsLogged, Status, Verb
+from evtrain.events import AfterRun, Event, MediaLogged, MetricsLogged, Status, Timing, Verb
 from evtrain.loop.control import Control, Resumption
 from evtrain.loop.hooks import Hooks
 from evtrain.loop.run import Run, made_current
 from evtrain.loop.settings import Settings
 from evtrain.loop.signals import Signals
+from evtrain.loop.stopwatch import Stopwatch
 from evtrain.loop.watchdog import Watchdog
 from evtrain.metrics.readout import Readout
 from evtrain.metrics.recorder import Recorder, Tally
@@ -38,6 +39,8 @@ class Session:
         self.readout = Readout(device, bus)
         tally = run.tally if verb == "fit" else Tally()
         self.recorder = Recorder(_STAGES[verb], self.readout, run.latest, tally, publishes=True)
+        self.stopwatch = Stopwatch(self)
+        self.timing = Timing()
         self.signals = Signals(bus.inbox.send, holds=verb == "fit")
         self.resumption: Resumption | None = None
         self.control = Control(self)
@@ -74,7 +77,11 @@ class Session:
             if target.takes(event):
                 if self.finish_copying is not None:
                     self.finish_copying()
+                stopwatch = self.stopwatch
+                phase, before = stopwatch.enter("hooks"), stopwatch.seconds["hooks"]
                 target.function(event, self.run)
+                stopwatch.enter(phase)
+                stopwatch.by_hook[target.name] += stopwatch.seconds["hooks"] - before
                 # After each hook, so that the next one finds the values in `run.metrics`.
                 if (recorder.logged or recorder.media) and not (
                     recorder.in_batch or event.frequent
@@ -109,23 +116,29 @@ class Session:
         body: Callable[[], None],
         host: EventLoopHost,
         built_in: Iterable[Subscription],
+        counters: Counters,
         **announced: Any,
     ) -> None:
         """Run `body` between `BeforeRun` and `AfterRun`. A failure is left in `error`."""
         run, bus = self.run, self.bus
+        self.stopwatch.restart()
         run.session, run.stage = self, self.recorder.stage
         watchdog = Watchdog(bus, self.control, self.settings.stall_timeout)
-        delivery = Delivery(bus, host, self.settings.drain_timeout, watchdog.check)
+        chores = [watchdog.check, self.stopwatch.report]
+        delivery = Delivery(bus, host, self.settings.drain_timeout, chores)
         with activate(bus), made_current(run):
             try:
-                self._attempt(lambda: self._call_hooks(delivery.begin(run, built_in, announced)))
+                self._attempt(
+                    lambda: self._call_hooks(delivery.begin(counters, built_in, announced))
+                )
                 if self.error is None:
                     self._attempt(body)
                 self.recorder.in_batch = False
                 self._attempt(self.control.finish)
                 self.signals.saved = True
                 self._attempt(self._wait_for_device)
-                watchdog.timeout_s = None  # a drain reports on itself
+                chores.clear()  # a drain is no stall, and reports on itself
+                self.timing = self.stopwatch.timing()
                 self._attempt(lambda: delivery.settle(self.signals.hurried))
                 self._attempt(self.settle)
                 # Hooks go first here: one that raises changes the status that is published.

@@ -25,7 +25,6 @@ from evtrain.loop.forecast import Forecast, validates_after
 from evtrain.loop.optimization import Optimization, Recipe
 from evtrain.loop.session import Session
 from evtrain.loop.update import Steps, Update, Updater
-from evtrain.metrics.means import Means
 from evtrain.values import plain_mapping
 
 logger = logging.getLogger("evtrain")
@@ -158,7 +157,8 @@ class Training:
             set_epoch(self._feed.source, run.epoch)
         run.validation_data = [feed.source for feed in self._validation_feeds]
         if not run.position.follow(self._feed, run.device, run.batches_in_epoch):
-            run.batches_in_epoch, run.tally.means = 0, Means()
+            run.batches_in_epoch = 0
+            run.tally.end_epoch()
         run.total_steps = self._forecast.total_steps()
         self._control.start_clock()
         if run.iter and not self._has_work():
@@ -172,7 +172,11 @@ class Training:
         self._control.serve()
         if self._goes_on() or self._epoch_may_be_over():
             try:
-                with contextlib.suppress(_ReplayStopped), self._run.detour({}):
+                with (
+                    contextlib.suppress(_ReplayStopped),
+                    self._run.detour({}),
+                    self._session.stopwatch.during("data"),
+                ):
                     self._run.position.catch_up(self._report_replay)
             except Exception as error:
                 self._control.stop_or_raise(error)
@@ -236,7 +240,8 @@ class Training:
         if run.validation_due:
             self._validate()
             self._control.boundary()
-        complete = self._train()
+        with session.stopwatch.during("other"):
+            complete = self._train()
         ran_dry = complete and feed.one_shot and run.batches_in_epoch != feed.limit
         if complete and not run.batches_in_epoch:
             if not (feed.one_shot and run.iter):
@@ -263,7 +268,8 @@ class Training:
         if complete:
             self._optimization.step_schedules("epoch", run, self._is_stale)
             session.readout.settle()  # what hooks have just logged belongs to this epoch
-            run.epoch, run.batches_in_epoch, run.tally.means = run.epoch + 1, 0, Means()
+            run.epoch, run.batches_in_epoch = run.epoch + 1, 0
+            run.tally.end_epoch()
             run.position.end_epoch()
         if ran_dry and self._goes_on():
             logger.warning("Training ends at step %d: its data is used up.", run.step)
@@ -277,12 +283,15 @@ class Training:
         # The epoch's own save follows at once, and would have to wait for one made before it.
         saved_at_epoch_end = None if self._evaluation else self._feed.length
         step = self._watched_step if position.chance.matters else self._updater.step
+        enter = self._session.stopwatch.enter
         if not run.batches_in_epoch and not control.stopping:
+            enter("data")
             position.begin()
         while not control.stopping:
             at_limit = self._at_max_steps()
             if at_limit and run.batches_in_epoch != self._feed.length:
                 return False
+            enter("data")
             try:
                 # No look-ahead past the window: a loader may draw from the global generators.
                 window = position.take(size)

@@ -15,7 +15,7 @@ from evtrain.data.batches import batch_size
 from evtrain.device.precision import LossScaling, autocast
 from evtrain.errors import ConfigurationError, NonFiniteLossError, suggest
 from evtrain.events import AfterTrainIter, AfterUpdate, BeforeTrainIter, BeforeUpdate, NonFiniteLoss
-from evtrain.loop.checks import check_plan, explain_bad_loss
+from evtrain.loop.checks import check_plan, check_reached, explain_bad_loss, strangers
 from evtrain.loop.evaluation import Step
 from evtrain.loop.gradients import (
     RunningStats,
@@ -52,13 +52,13 @@ class Updater:
     ) -> None:
         settings, run = session.settings, session.run
         self._session, self._run, self._recorder = session, run, session.recorder
-        self._optimization = optimization
+        self._optimization, self._stopwatch = optimization, session.stopwatch
         by_name: Mapping[Any, Step] = steps if isinstance(steps, Mapping) else {None: steps}
         self._steps = {
             name: autocast(step, settings.precision, run.device) for name, step in by_name.items()
         }
         check_plan(optimization, list(by_name), update is None, settings.precision)
-        self._update = update
+        self._update, self._strangers = update, strangers(optimization, run.model)
         self._closures: dict[str | None, tuple[Step, str, list[Optimizer]]] = {}
         self._steppers = {each: stepper(each) for each in optimization.optimizers.values()}
         self._clip_norm = settings.gradient_clip_val
@@ -84,6 +84,7 @@ class Updater:
         self._recorder.in_batch, run.updater = True, self
         try:
             self._begin_batch(0)
+            self._stopwatch.enter("update")
             if self._running_stats is not None:
                 self._running_stats.remember()
             if self._update is not None:
@@ -109,12 +110,14 @@ class Updater:
         run.batches_in_epoch += 1
         if updated:
             run.step += 1
+            self._stopwatch.steps += 1
             self._skips_in_a_row = 0
             if self._optimization.schedules:
                 self._optimization.step_schedules("step", run)
             session.emit(AfterUpdate)
         else:
             self._skip()
+        self._stopwatch.enter("other")
         self._end_batch(step, closes=True, updated=updated)
         return updated
 
@@ -138,7 +141,8 @@ class Updater:
         for optimizer in optimizers:
             zero_grad(optimizer)
         scale = self._scaling.begin(name) if self._scaling else None
-        repeated = name in self._passes
+        repeated, stopwatch = name in self._passes, self._stopwatch
+        stopwatch.enter("step")
         weights = WindowWeights(len(window)) if len(window) > 1 else None
         if repeated:
             recorder.mute_repeats(True)
@@ -148,7 +152,8 @@ class Updater:
             run.batch, run.outputs = window[position], {}  # frees the last batch's outputs
             size = batch_size(run.batch)  # first: the step may take the batch apart
             loss = self._forward(step)
-            value, weight = recorder.record(run.outputs, size, tag)
+            value, weight = recorder.record(run.outputs, size, tag, first_pass=not self._passes)
+            stopwatch.samples += 0 if self._passes else size
             scaled = loss if weights is None else weights.add(loss, weight)
             scaled = scaled if scale is None else scale(scaled)
             if not isinstance(weight, (int, float)):
@@ -161,6 +166,7 @@ class Updater:
         if repeated:
             recorder.mute_repeats(False)
         self._passes.add(name)
+        stopwatch.enter("update")
         if weights is not None:
             weights.correct(optimizers)
         if self._scaling is not None:
@@ -174,6 +180,8 @@ class Updater:
         if self._bad_loss is not None:
             return
         session = self._session
+        if self._strangers:
+            check_reached(self._strangers, optimizers)
         session.emit(BeforeUpdate, optimizer=name)
         if session.finish_copying is not None:
             session.finish_copying()

@@ -17,14 +17,14 @@ class Watchdog:
     """Make it on the training thread. The bus's dispatcher calls `check` in each round."""
 
     def __init__(self, bus: Bus, control: Control, timeout_s: float | None) -> None:
-        self.timeout_s = timeout_s
+        self._timeout_s = timeout_s
         self._bus, self._control = bus, control
         self._thread = threading.get_ident()
         self._reported: float | None = None
         control.served_at = time.monotonic()
 
     def check(self) -> None:
-        since, timeout_s = self._control.served_at, self.timeout_s
+        since, timeout_s = self._control.served_at, self._timeout_s
         seconds = time.monotonic() - since
         if timeout_s is None or seconds < timeout_s or since == self._reported:
             return

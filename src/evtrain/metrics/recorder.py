@@ -11,11 +11,13 @@ from torch import Tensor
 from evtrain.errors import ConfigurationError
 from evtrain.metrics.means import Means, Sample, bad_weight, check_weight, mean_by_name
 from evtrain.metrics.media import Capture
+from evtrain.metrics.objects import MetricObjects, is_metric, scalars_of, take_batch_value
 from evtrain.metrics.readout import Entry, Readout, Scalar
 from evtrain.values import Metrics
 
 _STAGE_PREFIXES = ("train/", "val/", "test/")
 _REPEATED_LOSS = ""  # the name of a loss that is checked but not shown
+_TOKENS = "\0"  # of a count that travels with the metrics, at weight 0 so that no mean has it
 _NUMBERS = (float, int, np.integer, np.floating, np.bool_)
 
 
@@ -24,16 +26,23 @@ class Tally:
     """What a stage has gathered in this epoch. Training's lasts from one `fit` to the next."""
 
     means: Means = field(default_factory=Means)
+    objects: MetricObjects = field(default_factory=MetricObjects)
     step_only: set[str] = field(default_factory=lambda: {_REPEATED_LOSS})
     epoch_only: set[str] = field(default_factory=lambda: {_REPEATED_LOSS})
     non_scalars: set[str] = field(default_factory=set)
     prog_bar: tuple[str, ...] = ()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**vars(self), "means": self.means.sums}
+        state = {**vars(self), "means": self.means.sums, "objects": self.objects.state_dict()}
+        return {name: part for name, part in state.items() if part or name != "objects"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, means=Means(state["means"]))
+        self.objects.load_state_dict(state.get("objects", {}))
+        vars(self).update(state, means=Means(state["means"]), objects=self.objects)
+
+    def end_epoch(self) -> None:
+        self.objects.reset()
+        self.means, self.objects = Means(), MetricObjects()
 
 
 class Recorder:
@@ -55,7 +64,9 @@ class Recorder:
         self.logged: list[tuple[str, Scalar, Scalar | None]] = []
         self.media: list[tuple[str, Capture]] = []
         self.reported: dict[str, None] = {}  # the names of epoch means and loose values
+        self.tokens = 0.0  # the sum of the "weight" that steps have returned
         self._readout = readout
+        self._counts_tokens = False
         self._entries: list[Entry] = []
         self._weight: Scalar = 1.0
         self._losses = {_REPEATED_LOSS}
@@ -84,10 +95,14 @@ class Recorder:
         weight: Any,
     ) -> None:
         scalar = self._scalar(value)
+        if scalar is None and is_metric(value):
+            self._log_object(self.full_name(name), value, on_step, on_epoch, prog_bar)
+            return
         if scalar is None:
             raise ConfigurationError(
                 f"ev.log({name!r}, ...) got {_shape_or_type(value)}. It takes one number, a "
-                "mapping of them, ev.Image, ev.Histogram or ev.Text. Reduce it, as with `.mean()`."
+                "mapping of them, a torchmetrics object, ev.Image, ev.Histogram or ev.Text. "
+                "Reduce it, as with `.mean()`."
             )
         name = self.full_name(name)
         if not on_step:
@@ -98,12 +113,33 @@ class Recorder:
             self._show(name)
         self.logged.append((name, scalar, None if weight is None else self._checked(weight)))
 
+    def _log_object(
+        self, name: str, metric: Any, on_step: bool, on_epoch: bool, show: bool
+    ) -> None:
+        if not self.in_batch:  # in a hook between batches, where it is the value that is wanted
+            result = metric.compute()
+            if not any(metric is each for each in self.tally.objects.live.values()):
+                metric.reset()
+        else:
+            result = take_batch_value(metric) if on_step else None
+            if on_epoch:
+                self.tally.objects.live[name] = metric
+        for key, value in scalars_of(name, result):
+            self.log(key, value, True, not self.in_batch, show, None)
+        if show:
+            self._show(name)
+            if result is None:
+                self.tally.epoch_only.add(name)
+
     def record(
-        self, outputs: Mapping[str, Any], batch_size: int, tag: str = ""
+        self, outputs: Mapping[str, Any], batch_size: int, tag: str = "", first_pass: bool = False
     ) -> tuple[Scalar | None, Scalar]:
         """Take the scalars of a step's outputs. Returns its loss, if any, and its weight."""
         given = outputs.get("weight")
         weight = self._weight = batch_size if given is None else self._checked(given)
+        if given is not None and first_pass:
+            self._counts_tokens = True
+            self._entries.append((_TOKENS, weight, 0.0))
         if self.logged:
             self._weigh_logged()
         start = len(self._entries)
@@ -138,6 +174,8 @@ class Recorder:
                     self._entries.append((name, scalar, weight))
             elif isinstance(value, Mapping):
                 self._collect(value, tag, f"{path}{key}/", weight)
+            elif is_metric(value):
+                self._log_object(name, value, True, True, False)
             elif hasattr(value, "shape"):
                 if key == "loss" and not path:
                     raise ConfigurationError(
@@ -199,6 +237,8 @@ class Recorder:
     def _fold_train(
         self, closes: bool, keep: bool, watch: Callable[[float], None] | None, samples: list[Sample]
     ) -> dict[str, float]:
+        if self._counts_tokens:
+            self.tokens += sum(value for name, value, _ in samples if name == _TOKENS)
         if watch is not None:
             for name, value, weight in samples:
                 if weight and name in self._losses:
@@ -252,6 +292,7 @@ class Recorder:
         """The means so far, which also become the latest values. Waits for the device."""
         self._readout.settle()
         means = self.tally.means.compute(self.tally.step_only | self.tally.non_scalars)
+        means |= self.tally.objects.compute()
         return Metrics(self._report({name + suffix: value for name, value in means.items()}))
 
     def _report(self, values: dict[str, float]) -> dict[str, float]:

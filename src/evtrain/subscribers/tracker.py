@@ -19,6 +19,7 @@ class Tracker(Subscriber):
     patience_s = BUILT_IN_PATIENCE_S
     keeps_record = True
     _every_n_steps = 1
+    _is_outdated = False  # its points would land in the middle of the curves
     _cut_epoch: events.AfterTrainEpoch | None = None
 
     def begin(self, event: events.BeforeRun) -> None:
@@ -33,6 +34,7 @@ class Tracker(Subscriber):
     @on(events.BeforeRun)
     def before_run(self, event: events.BeforeRun) -> None:
         self._every_n_steps, self._cut_epoch = event.log_every_n_steps, None
+        self._is_outdated = event.outdated
         self.begin(event)
 
     @on(events.AfterTrainIter)
@@ -53,6 +55,12 @@ class Tracker(Subscriber):
         if not event.per_step or event.step % self._every_n_steps == 0:
             self._add_metrics(event)
 
+    @on(events.Throughput)
+    def throughput(self, event: events.Throughput) -> None:
+        rates = {"samples": event.samples_per_second, "tokens": event.tokens_per_second}
+        scalars = {f"speed/{unit}_per_second": x for unit, x in rates.items() if x is not None}
+        self.add_scalars(event.step, event.time, scalars)
+
     @on(events.AfterRun)
     def after_run(self, event: events.AfterRun) -> None:
         try:
@@ -63,5 +71,5 @@ class Tracker(Subscriber):
             self.end(event)
 
     def _add_metrics(self, event: Any) -> None:
-        if event.metrics:
+        if event.metrics and not self._is_outdated:
             self.add_scalars(event.step, event.time, as_dict(event.metrics))
