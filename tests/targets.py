@@ -41,3 +41,7 @@ def echo(*args, **kwargs):
 
 def parameters_of(model):
     return model.parameters()
+
+
+def both(model, batch):
+    return (model["a"](batch) + model["b"](batch)).sum()

@@ -7,10 +7,11 @@ from evtrain.events import Timing
 
 _WORTH_ADVICE_S = 1.0  # in a shorter fit, setting up and the last save outweigh all else
 _ADVICE = {
-    "data": (0.3, "Give the DataLoader num_workers and persistent_workers=True, or cache samples."),
+    "data": (0.3, "Give the DataLoader more num_workers, or prepare the samples beforehand."),
     "validation": (0.3, "Validate less often, or set limit_val_batches."),
     "checkpoints": (0.2, "Save less often, or leave frozen weights out with Checkpoint(include=)."),
 }
+_BUILT_IN_HOOKS = "EMA", "Profiler"  # whose work is what was asked for
 
 
 def _advice(
@@ -21,21 +22,25 @@ def _advice(
         if seconds > max(limit * total, _WORTH_ADVICE_S / 2):
             yield f"{phase.capitalize()} took {seconds / total:.0%} of the time. {fix}"
     for name, seconds in timing.hooks.items():
-        if seconds > 0.2 * total:
+        if seconds > 0.2 * total and name not in _BUILT_IN_HOOKS:
             yield (
                 f"The hook {name} took {seconds / total:.0%} of the time. Give it every_n_steps, "
                 "or if it only observes, make it a subscriber with @trainer.on."
             )
+    waited = timing.seconds.get("subscribers", 0.0)
+    slowest = max(subscribers, key=lambda name: subscribers[name].seconds, default=None)
     for name, stats in subscribers.items():
         if stats.cpu_seconds > 0.25 * total:
             yield (
                 f"The subscriber {name} computed for {stats.cpu_seconds:.1f} s beside training, "
                 "which shares the GIL with it. Give it process=True or every_n_steps."
             )
-        elif stats.seconds > 0.9 * total and stats.peak_lag > 1:
+        elif stats.dropped and not stats.abandoned and stats.peak_lag:
+            yield f"The subscriber {name} missed {stats.dropped:,} events. Give it every_n_steps."
+        elif name == slowest and min(waited, stats.seconds) > 0.2 * total:
             yield (
-                f"The subscriber {name} lagged by up to {stats.peak_lag:,} events. Give it "
-                'every_n_steps, or overflow="drop_oldest" if it may skip some.'
+                f"The subscriber {name} lagged by up to {stats.peak_lag:,} events, and the fit "
+                f'waited {waited:.1f} s. Give it every_n_steps, or overflow="drop_oldest".'
             )
 
 
@@ -52,7 +57,7 @@ def summarise(timing: Timing, subscribers: Mapping[str, SubscriberStats]) -> str
     shares = (
         f"{name} {x / total:.0%}"
         for name, x in timing.seconds.items()
-        if name != "paused" or x >= total / 200
+        if name not in ("subscribers", "paused") or x >= total / 200
     )
     lines = [f"{total:,.1f} s: {', '.join(shown)}", f"Time: {', '.join(shares)}"]
     if total >= _WORTH_ADVICE_S:

@@ -12,7 +12,9 @@ from evtrain.errors import ConfigurationError, suggest
 from evtrain.values import Float, Message, Metrics, plain
 
 Status = Literal["finished", "stopped", "preempted", "failed"]
-Phase = Literal["data", "step", "update", "hooks", "validation", "checkpoints", "paused", "other"]
+Phase = Literal[
+    "data", "step", "update", "hooks", "validation", "checkpoints", "subscribers", "paused", "other"
+]
 Verb = Literal["fit", "validate", "test", "predict"]
 
 # Editors see a mapping of floats; what is stored is always a read-only `Metrics`.

@@ -128,7 +128,7 @@ class Trainer:
         self._bus = Bus()
         self._hooks = Hooks()
         self._busy = threading.Lock()
-        self._loaded: Counters | None = None  # where an untrained trainer's weights come from
+        self._loaded: Counters | None = None  # of the run's own checkpoint, after `load`
 
         self._built_ins = BuiltIns(self.settings, logger, checkpoint)
         for subscriber in _listed(subscribers, "subscribers"):
@@ -305,7 +305,9 @@ class Trainer:
             if self.checkpoint is not None:
                 self.checkpoint.check_base(self._run, saved, weights)
             load_model(self.model, saved, weights)
-            self._loaded, live = saved.manifest, live_state(self.model)
+            own = self._built_ins.checkpoint_directory()
+            is_own = own is not None and saved.path.parent.resolve() == own.resolve()
+            self._loaded, live = saved.manifest if is_own else None, live_state(self.model)
             for name, average in self._hooks.evaluation_weights(self.model).items():
                 average.copy_(live[name].detach())
         finally:
@@ -410,16 +412,14 @@ class Trainer:
                 with resumption.previewed() if resumption else contextlib.nullcontext():
                     work = plan(session)
                 subscriptions, log_dir = self._built_ins.attach(session, claims, resumption)
-            counters = (
-                self._loaded if self._loaded and session.verb != "fit" and not run.iter else run
-            )
+            counters, is_outdated = self._standing(session)
             try:
                 session.execute(
                     lambda: values.append(work()),
                     host,
                     subscriptions,
                     counters,
-                    outdated=session.verb == "validate" and self._built_ins.is_past(counters.step),
+                    outdated=is_outdated,
                     verb=session.verb,
                     log_dir=log_dir and str(log_dir),
                     log_every_n_steps=session.settings.log_every_n_steps,
@@ -445,6 +445,13 @@ class Trainer:
         if session.error is not None:
             raise session.error
         return values[0]
+
+    def _standing(self, session: Session) -> tuple[Counters, bool]:
+        """The counters that events carry, and whether it validates weights from the run's past."""
+        self._loaded = None if session.verb == "fit" else self._loaded
+        weights: Counters = self._loaded or session.run
+        is_outdated = session.verb == "validate" and self._built_ins.is_past(weights.step)
+        return session.run if session.run.iter else weights, is_outdated
 
     def _print_summary(self, session: Session) -> None:
         shows = self.progress_bar is not None and not session.settings.fast_dev_run

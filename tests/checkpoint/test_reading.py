@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import ROOT, adam, classify, files_in, loader, network, ones, quiet, run_script, sgd
+from kit import ROOT, adam, classify, curve, files_in, loader, network, ones, quiet, run_script, sgd
 from torch import nn
 from version_1 import trainer_and_data
 
@@ -246,3 +246,17 @@ def test_version_1_resumes_to_where_its_unbroken_run_ended():
     assert result.metrics == pytest.approx(expected["metrics"], rel=1e-4)
     for name, value in ev.load_weights(result.checkpoint).items():
         assert value.flatten().tolist() == pytest.approx(expected["weights"][name], abs=1e-4)
+
+
+def test_validating_loaded_weights_leaves_the_curves_in_order():
+    checkpoint = ev.Checkpoint(monitor="val/loss", mode="max")
+    trainer = quiet(logger=True, checkpoint=checkpoint, log_dir="first", max_epochs=3)
+    trainer.fit(ones(2), ones(1))
+    best = trainer.load("best")
+    assert trainer.validate(ones(1)) == {"val/loss": -2}
+    assert curve("first", "val/loss") == [(2, -2), (4, -4), (6, -6)]
+    tuner = quiet(logger=True, checkpoint=True, log_dir="second")
+    tuner.load(best)
+    tuner.validate(ones(1))
+    tuner.fit(ones(1), ones(1))
+    assert curve("second", "val/loss") == [(0, -2), (1, -3)]

@@ -83,15 +83,17 @@ def test_the_saved_config_feeds_the_hparams_keeps_secrets_out_and_reruns_to_the_
     saved = yaml.safe_load(Path("runs/version_0/config.yaml").read_text())
     hparams = yaml.safe_load(Path("runs/version_0/hparams.yaml").read_text())
     assert (saved["trainer"]["optimizer"]["lr"], saved["seed"]) == (0.02, 0)
-    assert hparams == {key: value for key, value in saved.items() if key != "_path_"}
+    assert saved.pop("_saved_")["references"]["trainer.optimizer.lr"] == "${lr}"
+    assert hparams == saved
     assert not any(b"hunter2" in data for data in files_in("runs").values())
     assert "hunter2" not in run("config", "job.yaml")
-    assert yaml.safe_load(run("config", "job.yaml", "lr=2e-2", "width=5", "seed=0")) == saved
+    assert yaml.safe_load(run("config", "job.yaml", "lr=2e-2", "width=5")) == saved
 
     torch.manual_seed(99)
     run("fit", "runs/version_0/config.yaml")
     assert_same_weights("runs/version_1", "runs/version_0")
-    run("fit", "runs/version_0", "seed=1")
+    run("fit", "runs/version_0", "seed=1", "width=3")
+    assert ev.load_weights("runs/version_2")["2.weight"].shape == (3, 3)
     assert not torch.equal(*(ev.load_weights(f"runs/version_{n}")["0.bias"] for n in (0, 2)))
 
 
@@ -105,7 +107,12 @@ def test_a_python_config_reruns_in_a_new_process_from_another_folder():
     assert cli("fit", "../runs/version_0", cwd="elsewhere").returncode == 0
     assert_same_weights("elsewhere/runs/version_0", "runs/version_0")
     assert ev.load_weights("runs/version_0")["weight"].shape == (2, 2)
-    assert "overriding rate would change nothing" in refusal("fit", "my project/job.py", "rate=1")
+    shutil.copytree("my project", "moved/my project")
+    shutil.copytree("runs", "moved/runs")
+    Path("my project/beside.py").write_text("raise ImportError")
+    assert cli("fit", "runs/version_0", cwd="moved").returncode == 0
+    Path("my project/beside.py").write_text(data)
+    assert "rate. It is a Python variable" in refusal("fit", "my project/job.py", "rate=1")
 
 
 @pytest.mark.parametrize(
@@ -154,6 +161,8 @@ def test_a_monitor_is_announced_without_its_token():
         ("", "", ["max_epochs=-1"], r"trainer\.max_epochs: .*greater than or equal to 0"),
         ("", "", ["token=x"], "overriding token would change nothing"),
         ("", "", ["width=-1"], r"While building .*job\.yaml: model\._args_\.0: RuntimeError"),
+        ("", "", ["++token=x"], "overriding token would change nothing"),
+        ("", "", ["lr=0,01"], r"SGD\(lr='0,01'\): "),
         ("", "", ["--resume"], "--resume needs to know the run"),
         ("", "", ["--resume", "nowhere"], "no checkpoint at"),
         ("max_epochs", "max_epoch", [], r"job\.yaml: trainer\.max_epoch: .*'max_epochs'"),
@@ -214,3 +223,37 @@ def test_inspect_verifies_and_runs_no_code():
     assert "is damaged" in refusal("inspect", facts["path"])
     assert "not an evtrain checkpoint" in refusal("inspect", "job.yaml")
     assert not Path("ran").exists()
+
+
+def test_a_resume_that_would_ignore_a_change_is_refused():
+    run("fit", "job.yaml", "log_dir=run", "max_steps=3")
+    for arguments in (["run", "--resume"], ["job.yaml", "--resume", "run/checkpoints"]):
+        assert "--resume-without optimizer" in refusal("fit", *arguments, "lr=0.5")
+    parts = "--resume-without=optimizer", "--resume-without=scheduler"
+    run("fit", "run", "--resume", "lr=0.5", "max_steps=4", *parts)
+    assert curve("run", "train/lr")[-1] == (4, 0.5)
+
+
+def test_keys_that_nothing_uses_are_named(caplog):
+    Path("job.yaml").write_text(YAML + "epochs: 50\nmax_epochs: 9\n")
+    run("fit", "job.yaml", "+note=first")
+    assert "nothing uses token, epochs, max_epochs." in caplog.text
+
+
+def test_named_steps_and_optimizers_and_a_python_files_own_objects():
+    Path("pair.py").write_text("""
+import datetime, torch
+from evtrain import LazyCall as L
+
+model = L(torch.nn.ModuleDict)({name: L(torch.nn.Linear)(1, 1) for name in "ab"})
+optimizer = {name: L(torch.optim.SGD)(_partial_=True, lr=1.0) for name in "ab"}
+step = {"a": "targets.both", "b": "targets.both"}
+data = L(dict)(train=[torch.ones(1, 1)], validation=[torch.ones(1, 1)])
+val_step = "targets.both"
+max_time = datetime.timedelta(hours=1)
+device = torch.device("cpu")
+""")
+    assert "val/loss" in run("fit", "pair.py", "max_steps=1")
+    state = torch.load(next(Path("runs").glob("*/checkpoints/*/state.pt")))
+    assert state["optimized"]["b"]["groups"] == [["b.weight", "b.bias"]]
+    assert "timedelta" in Path("runs/version_0/config.yaml").read_text()

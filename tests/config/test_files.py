@@ -149,8 +149,14 @@ def test_hydras_defaults():
     assert (plain(main), plain(main, "model=large")) == (small, large)
     assert plain(main, "experiment=big") == plain(main, "+experiment=big") == large | {"seed": 7}
     assert plain(main, "experiment=big", "model=small") == small | {"seed": 7}
-    with pytest.raises(ev.ConfigurationError, match=r"main\.yaml.*Did you mean 'large'"):
-        plain(main, "model=lage")
+    for override, meant in (("model=lage", "large"), ("+experiment=bigg", "big")):
+        with pytest.raises(ev.ConfigurationError, match=rf"main\.yaml.*Did you mean '{meant}'"):
+            plain(main, override)
+    assert plain(main, "model={depth: 4}")["model"] == {"width": 8, "depth": 4}
+    later = write("conf/more/later.yaml", "defaults: [../main, {override model: large}]")
+    assert (plain(later), plain(later, "model=small")) == (large, small)
+    with pytest.raises(ev.ConfigurationError, match="no group 'modle' to override"):
+        plain(write("conf/typo.yaml", "defaults: [main, {override modle: large}]"))
     assert plain(write("conf/more/next.yaml", "defaults: [../main]\nseed: 2")) == small | {
         "seed": 2
     }
@@ -193,6 +199,7 @@ def test_objects_arrive_as_themselves_after_saving_also_in_a_new_process():
         "records": [Point(1, 2), Shape(3, Point(4)), Shape],
         "named": [torch.float16, torch.relu, torch.optim.AdamW, Colour.RED, Box.empty, len],
         "values": [(1, (2,)), {3}, range(2), Path("a b"), torch.device("cpu"), b"\0", -math.inf],
+        "tensors": [torch.tensor([0.5, 2]).double(), torch.tensor(3)],
         "texts": ["1e-3", "010", "no", "null", "é\n", r"\${not.a.key}"],
         "numbers": {1: 1e-8, 2: 10**20},
     }
@@ -226,7 +233,7 @@ def test_plain_values_survive_saving(value):
     assert repr(plain("saved.yaml")["value"]) == repr(value)
 
 
-@pytest.mark.parametrize("thing", [lambda: 1, Box(), torch.ones(2)])
+@pytest.mark.parametrize("thing", [lambda: 1, Box(), torch.ones(10**4)])
 def test_what_cannot_be_saved_is_named_and_nothing_is_written(thing):
     with pytest.raises(ev.ConfigurationError, match=r"first\.second\.0: .* cannot be saved"):
         ev.save_config(L(Box)(first=L(Box)(second=[thing])), "saved.yaml")
@@ -298,3 +305,34 @@ def test_other_files_that_cannot_be_read():
     for name, complaint in complaints.items():
         with pytest.raises(ev.ConfigurationError, match=complaint):
             ev.instantiate(ev.load_config(name))
+
+
+def test_no_route_leaks_a_variable_and_no_literal_is_taken_for_one(monkeypatch):
+    variables = {"DATABASE": "pg://me:hunter2", "TOKENIZER_NAME": "distilgpt2", "SPLIT": "train"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    source = """
+        import os
+        from targets import Shape
+        _NAME = "DATABASE"
+        record, split, fixed = Shape(os.environ[_NAME]), os.getenv("SPLIT", "train"), "train"
+    """
+    write("base.py", source)
+    text = "defaults: [base]\nname: distilgpt2\nstage: a\n"
+    text += "urls: {a: '${oc.env:DATABASE}'}\nurl: ${urls.${stage}}"
+    ev.save_config(ev.load_config(write("job.yaml", text)), "saved.yaml")
+    assert "hunter2" not in Path("saved.yaml").read_text()
+    monkeypatch.delenv("TOKENIZER_NAME")
+    monkeypatch.delenv("SPLIT")
+    again = ev.instantiate(ev.load_config("saved.yaml"))
+    assert (again.name, again.fixed, again.url) == ("distilgpt2", "train", "pg://me:hunter2")
+    assert again.record == Shape("pg://me:hunter2")
+
+
+def test_overrides_reach_through_a_saved_config_and_edits_to_it_stand():
+    ev.save_config(ev.load_config(write("job.yaml", JOB)), "saved.yaml")
+    assert plain("saved.yaml", "lr=0.5")["optimizer"]["second"] == [0.5, 0.9]
+    write("saved.yaml", Path("saved.yaml").read_text().replace("label: Zoë", "label: mine"))
+    assert plain("saved.yaml", "name=other")["model"]["label"] == "mine"
+    with pytest.raises(ev.ConfigurationError, match="Save the whole config"):
+        ev.save_config(ev.load_config("job.yaml").optimizer, "part.yaml")

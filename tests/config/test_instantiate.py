@@ -1,3 +1,4 @@
+import collections
 import copy
 import functools
 
@@ -141,3 +142,17 @@ def test_a_constructors_error_keeps_its_type_and_gains_the_key():
     with pytest.raises(ValueError, match="invalid literal") as caught:
         ev.instantiate(L(Box)(first=[L(int)("x")]))
     assert caught.value.__notes__ == ["While building first.0"]
+
+
+def test_editing_one_use_leaves_the_other_alone():
+    data = L(Box)(label="train")
+    config = L(Box)(first=L(Box)(first=data), second=L(Box)(first=data))
+    both = ev.instantiate(config)
+    assert both.first.first is both.second.first
+    config.second.first.label = "val"
+    both = ev.instantiate(config)
+    assert (both.first.first.label, both.second.first.label) == ("train", "val")
+    blocks = ev.instantiate(L(Box)(first=[L(Box)(first=data) for _ in range(2)])).first
+    assert blocks[0].first is not blocks[1].first
+    named = ev.instantiate(L(nn.Sequential)(collections.OrderedDict(act=L(nn.ReLU)())))
+    assert type(named.act) is nn.ReLU

@@ -1,6 +1,7 @@
 """The clock is a fake one that only the test moves, so nothing here depends on speed."""
 
 import json
+import re
 import threading
 import time
 
@@ -11,6 +12,7 @@ from late_device import LateDevice
 from torch.optim import SGD
 
 import evtrain as ev
+from evtrain import advice
 from evtrain.loop import stopwatch
 
 
@@ -53,7 +55,7 @@ def test_each_second_goes_to_one_phase(spend, capsys):
     assert result.timing == ev.Timing(
         seconds={
             **{"data": 32, "step": 4, "update": 4, "hooks": 15, "validation": 1},
-            **{"checkpoints": 0.5, "paused": 0, "other": 0},
+            **{"checkpoints": 0.5, "subscribers": 0, "paused": 0, "other": 0},
         },
         hooks={"Saved": 15},
         steps_per_second=2 / 56.5,
@@ -64,8 +66,8 @@ def test_each_second_goes_to_one_phase(spend, capsys):
     assert result.summary().splitlines() == [
         "56.5 s: 0.04 steps/s, 0.14 samples/s, 1.42 tokens/s",
         "Time: data 57%, step 7%, update 7%, hooks 27%, validation 2%, checkpoints 1%, other 0%",
-        "Data took 57% of the time. Give the DataLoader num_workers and persistent_workers=True, "
-        "or cache samples.",
+        "Data took 57% of the time. Give the DataLoader more num_workers, or prepare the samples "
+        "beforehand.",
         "The hook Saved took 27% of the time. Give it every_n_steps, or if it only observes, make "
         "it a subscriber with @trainer.on.",
     ]
@@ -86,23 +88,39 @@ def test_a_window_that_is_run_again_counts_once(spend, device):
     assert {*result.metrics} == {"train/loss", "train/loss_epoch", "train/lr"}
 
 
-def test_a_lagging_subscriber_is_named_with_its_fix(spend, capsys):
+@pytest.mark.parametrize("overflow", ["spill", "block"])
+def test_a_lagging_subscriber_is_named_and_waiting_for_it_counts(overflow, monkeypatch, capsys):
+    monkeypatch.setattr(advice, "_WORTH_ADVICE_S", 0)
     trainer = quiet()
-    at_step(trainer, 1, lambda: spend(1))
 
-    @trainer.on(ev.AfterTrainIter)
+    @trainer.on(ev.AfterTrainIter, overflow=overflow, capacity=2)
     def uploads(event):
-        time.sleep(0.1)  # its lag is what is tested
+        time.sleep(0.05)  # its lag is what is tested
 
-    @trainer.on(ev.AfterTrain)
+    result = trainer.fit(ones(10))
+    assert "subscriber uploads lagged by up to" in result.summary()
+    assert (result.timing.steps_per_second <= 20, result.timing.seconds["paused"]) == (True, 0)
+    assert ("tokens" in result.summary(), capsys.readouterr().err.count("Time:")) == (False, 0)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_subscriber_that_holds_the_gil_during_training_is_named(spend, is_async):
+    trainer, done = quiet(), threading.Event()
+    at_step(trainer, 2, lambda: (done.wait(WAIT_S), spend(1)))
+
     def computes(event):
-        while time.thread_time() < 0.3:
+        until = time.thread_time() + 0.3
+        while time.thread_time() < until:
             pass
+        done.set()
 
-    summary = trainer.fit(ones(10)).summary()
-    assert "subscriber uploads lagged by up to" in summary
-    assert "subscriber computes computed for 0.3 s" in summary
-    assert ("tokens" in summary, capsys.readouterr().err.count("Time:")) == (False, 0)
+    async def computes_too(event):
+        computes(event)
+
+    trainer.on(ev.BeforeTrain)(computes_too if is_async else computes)
+    trainer.on(ev.AfterRun)(lambda event: computes(event))
+    summary = trainer.fit(ones(2)).summary()
+    assert re.findall(r"subscriber (\S{8})\S* computed for 0.3 s", summary) == ["computes"]
 
 
 def test_throughput_is_published_and_drawn(monkeypatch):
@@ -137,3 +155,5 @@ def test_the_profiler_stops_when_the_run_fails_and_needs_a_folder():
     assert not torch.autograd._profiler_enabled()
     with pytest.raises(ev.ConfigurationError, match="no folder"):
         quiet(hooks=[ev.Profiler()]).fit(ones(1))
+    with pytest.raises(ev.ConfigurationError, match="Did you mean 'record_shapes'"):
+        ev.Profiler(record_shape=True)

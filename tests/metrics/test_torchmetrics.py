@@ -1,7 +1,9 @@
+import math
+
 import pytest
 import torch
 import torchmetrics as tm
-from kit import at_step, batches, curve, quiet, record
+from kit import Scale, at_step, batches, curve, ones, quiet, record
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score, MulticlassRecall
 
 import evtrain as ev
@@ -102,3 +104,86 @@ def test_a_resumed_epoch_counts_its_earlier_batches(make, stops):
     for stop in stops:
         fit("broken", stop)
     assert fit("broken") == pytest.approx(fit("whole"), rel=1e-5)
+
+
+class Plain(tm.Metric):
+    """With no way to join its states."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(()))
+        self.add_state("records", [])
+
+    def update(self, value):
+        self.total += value.sum()
+        self.records.append(value)
+
+    def compute(self):
+        return self.total * len(self.records)
+
+
+def owner(metric):
+    model = Scale()
+    model.metric = metric
+    return model
+
+
+def summing(model, batch):
+    model.metric.update(batch)
+    ev.log("m", model.metric)
+    return model.w * batch.sum()
+
+
+@pytest.mark.parametrize(
+    "make", [Plain, lambda: tm.RunningSum(3), lambda: tm.MinMaxMetric(tm.MeanMetric())]
+)
+def test_a_part_of_the_model_resumes_exactly_and_neither_saves_nor_validations_change_it(make):
+    data = batches(9, 2, 3, 4, 5)
+    expected = quiet(summing, model=owner(make())).fit(data).metrics
+    model = owner(make())
+    model.metric.persistent(True)
+    options = {"log_dir": "run", "checkpoint": True, "val_every_n_steps": 2}
+    quiet(summing, model=model, max_steps=3, **options).fit(data, batches(100))
+    resumed = quiet(summing, model=model, **options).fit(data, batches(100), resume="auto").metrics
+    own = [name for name in expected if name.startswith("train/m") and "/m/m" not in name]
+    assert [resumed[name] for name in own] == [expected[name] for name in own] != []
+
+
+def test_training_never_leaks_into_evaluation():
+    def step(model, batch):
+        model.metric.update(batch)
+        if not model.training:
+            ev.log("m", model.metric)
+        return model.w * 0
+
+    trainer = quiet(step, model=owner(tm.MeanMetric()), num_sanity_val_steps=0)
+    assert trainer.fit(batches(1, 1), batches(100)).metrics["val/m"] == 100
+    model = owner(tm.SumMetric())
+    cut = quiet(summing, model=model, max_steps=2)
+    cut.fit(ones(4))
+    assert quiet(summing, model=model).test(batches(100))["test/m"] == 100
+    cut.fit(ones(4), fast_dev_run=True)
+    assert cut.fit(ones(4), max_steps=4).metrics["train/m_epoch"] == 4
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_hook_at_each_batch_may_update_and_log_it(accumulate):
+    trainer, highest = quiet(accumulate_grad_batches=accumulate), tm.MaxMetric()
+
+    @trainer.hook(ev.AfterTrainIter, ev.AfterValIter)
+    def watch(event, run):
+        highest.update(run.batch)
+        ev.log("max", highest)
+
+    metrics = trainer.fit(batches(1, 9, 1, 1), batches(100, 0)).metrics
+    assert (metrics["train/max_epoch"], metrics["val/max"]) == (9, 100)
+
+
+def test_repeated_and_skipped_windows_do_not_count():
+    def twice(run, closure):
+        closure(), closure(), run.apply()
+
+    trainer = quiet(
+        summing, model=owner(tm.SumMetric("disable")), update=twice, on_nonfinite="skip"
+    )
+    assert trainer.fit(batches(math.inf, 1, math.inf, 2)).metrics["train/m_epoch"] == 3

@@ -160,9 +160,8 @@ def test_a_pipe_gets_timed_lines_of_plain_numbers(capsys):
     trainer.fit(batches(1, 2), batches(5))
     err = capsys.readouterr().err
     shown = r"foo=0\.123, bar/baz=1, loss=2, val/loss=5, mean_epoch=1\.5"
-    assert re.fullmatch(
-        rf"(\d\d:\d\d:\d\d Epoch \d: 100% 3/3 \[[^\r\x1b]*?, {shown}\]\n){{2}}", err
-    )
+    line = rf"\d\d:\d\d:\d\d Epoch \d: 100% 3/3 \[[^\r\x1b]*?, {shown}\]\n"
+    assert re.fullmatch(rf"({line}){{2}}.* samples/s\nTime: .*\n", err)
 
 
 def test_a_notebook_gets_no_escapes():
@@ -170,7 +169,9 @@ def test_a_notebook_gets_no_escapes():
     with contextlib.redirect_stderr(notebook):
         quiet(progress_bar_refresh_rate=1).fit(ones(2), ones(2))
     assert "\x1b" not in notebook.getvalue()
-    assert re.fullmatch(r"Epoch 0: 100%.* 4/4 .*\n", notebook.getvalue().split("\r")[-1])
+    assert re.fullmatch(
+        r"Epoch 0: 100%.* 4/4 .*\n.* steps/s.*\nTime: .*\n", notebook.getvalue().split("\r")[-1]
+    )
 
 
 def test_prints_and_log_lines_do_not_garble_a_terminal():
@@ -207,7 +208,8 @@ def test_prints_and_log_lines_do_not_garble_a_terminal():
                 terminal.feed(data)
     bar = r"100%\|█+\| 3/3 \[[^\]]*\]"
     lines = [re.sub(bar, "BAR", line.rstrip()) for line in screen.display if line.strip()]
-    assert lines == [
+    assert re.match(r"[\d.]+ s: .*/sTime: ", "".join(lines[8:-1]))
+    assert lines[:8] + lines[-1:] == [
         *["printed at 1", "printed at 2", "logged in validation", "Epoch 0: BAR"],
         *["printed at 3", "printed at 4", "logged in validation", "Epoch 1: BAR"],
         "True True",

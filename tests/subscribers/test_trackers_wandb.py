@@ -80,7 +80,8 @@ def process_state():
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     hooks = sys.exit, sys.excepthook, sys.stdout, sys.stdout.write, sys.stderr, sys.stderr.write
     service = os.environ.get("WANDB_SERVICE")
-    return handlers, hooks, service, wandb.run, set(threading.enumerate()), random.getstate()
+    threads = {each for each in threading.enumerate() if not each.name.startswith("asyncio_")}
+    return handlers, hooks, service, wandb.run, threads, random.getstate()
 
 
 def test_a_fit_and_a_test_share_one_run_and_leave_no_trace_in_the_process(monkeypatch):

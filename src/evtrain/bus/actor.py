@@ -40,6 +40,7 @@ class Actor:
         self.name = mailbox.subscription.name
         self.stats = mailbox.stats
         self.flushing = False
+        self.competes = True  # with training, for the GIL
         self.starting_until = 0.0  # before then, a drain does not take it to be stuck
         self._in_hand = 0  # events taken from the mailbox and not yet handled
         self._event_failed = False
@@ -112,10 +113,13 @@ class Actor:
         self._finish()
 
     def _deliver_waiting(self) -> None:
-        started, cpu = time.perf_counter(), time.thread_time()
+        started, cpu, competed = time.perf_counter(), time.thread_time(), self.competes
         self._deliver(self._calls())
         self.stats.seconds += time.perf_counter() - started
-        self.stats.cpu_seconds += time.thread_time() - cpu
+        self._count_cpu(cpu, competed)
+
+    def _count_cpu(self, since: float, competed: bool) -> None:
+        self.stats.cpu_seconds += time.thread_time() - since if competed else 0.0
 
     def _calls(self) -> Iterator[_Call]:
         """The calls to make for what is in memory. Each is accounted for when it returns."""
@@ -160,7 +164,8 @@ class Actor:
     async def _deliver_async(self, first: Awaitable[Any], calls: Iterator[_Call]) -> _Call | None:
         """Await `first` and the async calls that follow. Return the next call to make."""
         call: _Call | None = (lambda: first, ())
-        count = 0
+        count, cpu, competed = 0, time.thread_time(), self.competes
+        began = time.perf_counter()
         while call is not None and (count == 0 or id(call[0]) in self._async_handlers):
             try:
                 await call[0](*call[1])
@@ -172,6 +177,10 @@ class Actor:
             call = next(calls, None)
             if count == _CALLS_IN_A_TURN:
                 break
+        # While a handler awaits, the loop's time is that of others. One that computes never waits.
+        self._count_cpu(
+            cpu, competed and time.thread_time() - cpu > (time.perf_counter() - began) / 3
+        )
         return call
 
     def _pass_marker(self) -> None:

@@ -176,6 +176,11 @@ class Delivery:
         """The shutdown's one drain, whose clocks start when it is first needed."""
         return Drain(self._timeout_s, self._abandon)
 
+    def stop_cpu_clocks(self) -> None:
+        """From now on, computing takes nothing from training."""
+        for actor in self.actors:
+            actor.competes = False
+
     def settle(self, hurried: bool) -> None:
         """Let what subscribers still have to say precede `AfterRun`.
 

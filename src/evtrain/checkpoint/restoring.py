@@ -120,6 +120,7 @@ class Resumption:
         run.latest.clear()
         run.latest.update(self.saved.manifest.metrics)
         run.tally.load_state_dict(state["tally"])
+        run.tally.objects.load_state_dict(state.get("metric_objects", {}), run.model)
         run.position.load_state_dict(None if "data" in self._without else state["data"])
         if run.scaling is not None:
             run.scaling.load_state_dict(state["scalers"])

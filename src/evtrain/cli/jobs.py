@@ -112,6 +112,9 @@ def fit(
         str | None,
         typer.Option(help="A checkpoint. With no value: the newest in the run's folder, if any."),
     ] = None,
+    resume_without: Annotated[
+        list[str] | None, typer.Option(help="optimizer, scheduler, hooks or data: start it afresh.")
+    ] = None,
     monitor: _Monitor = False,
     port: Port = 0,
     show_traceback: _Traceback = False,
@@ -127,8 +130,15 @@ def fit(
             raise ConfigurationError(
                 "--resume needs to know the run. Pass its folder as CONFIG, or set log_dir."
             )
+        without: Any = resume_without or ()
+        if resume and resume not in ("auto", "last", "best"):
+            experiment.check_resumable(Path(resume), without)
+        elif (
+            resume and trainer.has_fixed_folder and any(trainer.log_dir.glob("checkpoints/step-*"))
+        ):
+            experiment.check_resumable(trainer.log_dir, without)
         _watch(trainer, server)
-        result = trainer.fit(data["train"], data.get("val"), resume=resume)
+        result = trainer.fit(data["train"], data.get("val"), resume=resume, resume_without=without)
     _print_metrics(result.metrics)
     where = f" in {result.log_dir}" if result.log_dir else ""
     typer.echo(f"{result.status.capitalize()} at step {result.step}{where}")
@@ -175,11 +185,11 @@ def _evaluation(verb: str, split: str) -> Any:
 validate, test = _evaluation("validate", "val"), _evaluation("test", "test")
 
 
-def config(path: _Config, overrides: _Overrides = None) -> None:
-    """Print a config as it would be saved: merged, overridden and resolved."""
+def config(path: _Config, overrides: _Overrides = None, show_traceback: _Traceback = False) -> None:
+    """Print a config: merged, overridden and resolved."""
     from evtrain.config.saving import config_text
 
-    with one_line_errors():
+    with one_line_errors(), _building(show_traceback):
         typer.echo(config_text(_experiment(path, overrides).config), nl=False)
 
 

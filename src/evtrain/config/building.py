@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, Node, OmegaConf
 
-from evtrain.config.lazy import join
+from evtrain.config.lazy import join, shared
 from evtrain.config.names import locate
 from evtrain.config.nodes import (
     TARGET,
@@ -210,8 +210,9 @@ def instantiate(config: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def plan(value: Any, extra: dict[str, Any]) -> Callable[[], Any] | None:
         if type(value) is dict and TARGET in value:
-            nodes.append(value := join(value))  # kept, because the builder goes by identity
+            value = join(value)
         if OmegaConf.is_config(value):
+            nodes.append(value := shared(value))  # kept, because the builder goes by identity
             builder.check(value, **extra)
             return functools.partial(builder.build, value, **extra)
         if type(value) not in (dict, list, tuple) or not extra.get("_recursive_", True):

@@ -1,5 +1,11 @@
-"""`ev.LazyCall`, and keeping a call that Python code uses twice from becoming two."""
+"""`ev.LazyCall`, and keeping a call that Python code uses twice from becoming two.
 
+OmegaConf copies a node that it is given. So each new node notes where its parts came from, and
+`shared` turns the copies that still stand for one thing into references.
+"""
+
+import copy
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -7,17 +13,27 @@ from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, Node
 
-from evtrain.config.nodes import TARGET, children, descendants, is_call, to_config, unresolved
+from evtrain.config.nodes import (
+    TARGET,
+    children,
+    descendants,
+    is_call,
+    is_container,
+    to_config,
+    unresolved,
+)
 from evtrain.errors import ConfigurationError
 
 _Path = tuple[Any, ...]
 _USES = "_evtrain_uses"  # in a node's own `__dict__`, so that a copy of the node starts without
+# A job has one of each, however it is passed around or edited afterwards.
+_SINGULAR = "model", "optimizer", "scheduler", "trainer", "checkpoint", "logger"
 
 
 class _Use(NamedTuple):
     path: _Path
     original: Node
-    as_it_was: Any  # its content when it was copied to `path`; `None` if it stands there itself
+    as_it_was: Any  # its content when it was copied to `path`
 
 
 class LazyCall:
@@ -35,41 +51,46 @@ class LazyCall:
 
 
 def join(content: dict[str, Any]) -> DictConfig:
-    """A node of `content`. OmegaConf copies what it is given, so repeats become references."""
     config = to_config(content)
-    by_original = defaultdict(list)
-    for use in _uses(content, ()):
-        by_original[id(use.original)].append(use)
-    groups = (sorted(group, key=lambda use: len(use.path)) for group in by_original.values())
-    kept, templates = list[_Use](), set[_Path]()
-    for group in sorted(groups, key=lambda group: len(group[0].path)):
-        uses = [
-            use
-            for use in group
-            if _find(config, use.path) is not None
-            and templates.isdisjoint(use.path[:depth] for depth in range(len(use.path)))
-        ]
-        if uses[1:] and not _is_one_thing(uses):
-            templates.update(use.path for use in uses)
-        elif uses:
-            home = uses[0]
-            kept.append(home._replace(as_it_was=home.as_it_was or unresolved(home.original)))
-            for use in uses[1:]:
-                _refer(config, use, home.path)
-    vars(config)[_USES] = kept
+    vars(config)[_USES] = [*_uses(content, ())]
     return config
 
 
 def _uses(value: Any, path: _Path) -> Iterator[_Use]:
     if isinstance(value, Node):
-        standing = {at: node for at, node in descendants(value) if is_call(node)}
-        yield from (_Use((*path, *at), node, None) for at, node in standing.items())
-        for use in vars(value).get(_USES, ()):
-            if use.path in standing and _is_equal(unresolved(standing[use.path]), use.as_it_was):
-                yield use._replace(path=(*path, *use.path))
+        calls = ((at, node) for at, node in descendants(value) if is_call(node))
+        yield from (_Use((*path, *at), node, unresolved(node)) for at, node in calls)
+        yield from (use._replace(path=(*path, *use.path)) for use in vars(value).get(_USES, ()))
     elif type(value) in (dict, list, tuple):
         for key, item in value.items() if type(value) is dict else enumerate(value):
             yield from _uses(item, (*path, key))
+
+
+def shared(node: Any) -> Any:
+    """The node, or its place in a copy of its config in which repeats are references."""
+    root, place = node, ()
+    while (parent := root._get_parent()) is not None:
+        root, place = parent, (root._key(), *place)  # type: ignore[assignment]
+    by_original = defaultdict(list)
+    for use in sorted(vars(root).get(_USES, ()), key=lambda use: len(use.path)):
+        by_original[id(use.original)].append(use)
+    if not (groups := [group for group in by_original.values() if group[1:]]):
+        return node
+    config, apart = copy.deepcopy(root), set[_Path]()
+    for group in groups:
+        uses = [use for use in group if is_call(_find(config, use.path))]
+        if not (is_singular := bool(uses) and uses[0].path[-1] in _SINGULAR):
+            uses = [use for use in uses if apart.isdisjoint(_prefixes(use.path))]
+        for use in uses[1:]:
+            if _is_same_thing(config, uses, use, is_singular):
+                _refer(config, use.path, uses[0].path)
+            else:
+                apart.add(use.path)
+    return node if (found := _find(config, place)) is None else found
+
+
+def _prefixes(path: _Path) -> Iterator[_Path]:
+    return (path[:depth] for depth in range(len(path)))
 
 
 def _is_equal(a: Any, b: Any) -> bool:
@@ -79,31 +100,37 @@ def _is_equal(a: Any, b: Any) -> bool:
         return False
 
 
-def _is_one_thing(uses: list[_Use]) -> bool:
-    """It is a template if it was edited between uses, fills a list, or depends on its place."""
-    states = [use.as_it_was for use in uses if use.as_it_was is not None]
-    lists = [use.path[:-1] for use in uses if type(use.path[-1]) is int]
-    looks_outside = any(
-        len(dots) > len(path)
-        for path, node in descendants(uses[0].original)
+def _is_same_thing(config: Node, uses: list[_Use], use: _Use, is_singular: bool) -> bool:
+    home, content = uses[0], unresolved(_find(config, use.path))
+    if any(
+        len(dots) > len(path)  # it means something else in each place
+        for path, node in descendants(home.original)
         if isinstance(text := node._value(), str)
         for dots in re.findall(r"\$\{\s*(\.+)", text)
-    )
-    is_unchanged = all(_is_equal(state, states[0]) for state in states)
-    return is_unchanged and len(lists) == len(set(lists)) and not looks_outside
+    ):
+        return False
+    if is_singular:
+        return all(_is_equal(content, each.as_it_was) for each in (use, uses[1]))
+    others = (each.path for each in uses if each.path != use.path)
+    fills_a_list = any(type(use.path[_fork(use.path, other)]) is int for other in others)
+    return not fills_a_list and _is_equal(content, unresolved(_find(config, home.path)))
+
+
+def _fork(path: _Path, other: _Path) -> int:
+    pairs = enumerate(itertools.zip_longest(path[:-1], other))
+    return next((depth for depth, (a, b) in pairs if a != b), len(path) - 1)
 
 
 def _find(node: Any, path: _Path) -> Any:
     for key in path:
-        if not isinstance(node._value(), dict | list | tuple) or key not in children(node):
+        if not is_container(node) or key not in children(node):
             return None
         node = children(node)[key]
-    return node if is_call(node) else None
+    return node
 
 
-def _refer(config: DictConfig, use: _Use, home: _Path) -> None:
-    if (node := _find(config, use.path)) is None or use.path == home:
-        return
-    shared = next(n for n, (a, b) in enumerate(zip(use.path, home, strict=False)) if a != b)
-    route = ".".join(str(key).replace(".", r"\.") for key in home[shared:])
-    node._set_value(f"${{{'.' * (len(use.path) - shared)}{route}}}")
+def _refer(config: Node, path: _Path, home: _Path) -> None:
+    if path[: len(home)] != home:
+        depth = _fork(path, home)
+        route = ".".join(str(key).replace(".", r"\.") for key in home[depth:])
+        _find(config, path)._set_value(f"${{{'.' * (len(path) - depth)}{route}}}")

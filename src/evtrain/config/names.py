@@ -65,7 +65,7 @@ def _candidates(thing: Any) -> list[str]:
     if not isinstance(module, str) or not isinstance(own, str) or module == "__main__":
         return []
     if module.startswith(PACKAGE):
-        return [f"{sys.modules[module].__file__}:{own}"]
+        return [] if "<" in own else [f"{sys.modules[module].__file__}:{own}"]
     # The shortest first: `torch.optim.AdamW` outlasts `torch.optim.adamw.AdamW`.
     parts = module.split(".")
     homes = (".".join(parts[: count + 1]) for count in range(len(parts)))
@@ -74,11 +74,9 @@ def _candidates(thing: Any) -> list[str]:
 
 def name_for(thing: Any) -> str | None:
     """A name that another process can `locate`, if there is one."""
-    if (module := str(getattr(thing, "__module__", ""))).startswith(PACKAGE):
-        own = getattr(thing, "__qualname__", "<")  # a later load has made other objects of the name
-        if "<" not in own:
-            return f"{sys.modules[module].__file__}:{own}"
     for name in _candidates(thing):
+        if ".py:" in name:  # a later load of that file has made other objects of the name
+            return name
         with contextlib.suppress(ConfigurationError):
             if (found := locate(name)) is thing or (inspect.ismethod(thing) and found == thing):
                 return name

@@ -1,6 +1,7 @@
 """Between plain Python values and OmegaConf's nodes, with nothing resolved on the way."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ def _prepared(value: Any, depth: int = 0) -> Any:
         )
     if type(value) is dict:
         return {key: _prepared(item, depth + 1) for key, item in value.items()}
+    if type(value) is OrderedDict and all(isinstance(key, str) for key in value):
+        return _prepared({TARGET: OrderedDict, **value}, depth)  # as `nn.Sequential` wants one
     if type(value) in (list, tuple):
         return type(value)(_prepared(item, depth + 1) for item in value)
     if (
@@ -91,18 +94,26 @@ def key_of(node: Node) -> str:
     return "" if parent is None else f"{key_of(parent)}.{node._key()}".lstrip(".")
 
 
-def origins(node: Node) -> dict[str, str]:
-    """The file or override that set each key. `""` has the file that was loaded."""
+@dataclasses.dataclass
+class Notes:
+    """What is known of a loaded config beside its content."""
+
+    # The file that set each key. "" has the one that was loaded.
+    origins: dict[str, str] = dataclasses.field(default_factory=dict)
+    read: set[str] = dataclasses.field(default_factory=set)  # variables that Python code has used
+    environment: set[str] = dataclasses.field(default_factory=set)  # and those that it names
+
+
+def notes_of(node: Node) -> Notes:
     root: Any = node if node._get_parent() is None else node._get_root()
-    if not isinstance(root, Container):
-        return {}
-    found: dict[str, str] = OmegaConf.get_cache(root).setdefault("evtrain.origins", {})  # type: ignore[arg-type]
-    return found
+    cache: Any = OmegaConf.get_cache(root) if OmegaConf.is_config(root) else {}
+    notes: Notes = cache.setdefault("evtrain", {}).setdefault("notes", Notes())
+    return notes
 
 
 def place_of(node: Node) -> str:
     key = known = key_of(node)
-    files = origins(node)
+    files = notes_of(node).origins
     while known and known not in files:
         known = known.rpartition(".")[0]
     return ": ".join(filter(None, [files.get(known), key])) or "The config"

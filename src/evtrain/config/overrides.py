@@ -15,7 +15,7 @@ from evtrain.config.nodes import (
     is_call,
     is_container,
     key_of,
-    origins,
+    notes_of,
 )
 from evtrain.config.references import References, is_reference
 from evtrain.errors import ConfigurationError, suggest
@@ -53,11 +53,17 @@ class Override(NamedTuple):
 def apply(config: DictConfig, override: Override) -> Node | None:
     """Returns the node that it has set."""
 
-    file = origins(config).get("", "The config")
+    notes = notes_of(config)
+    file = notes.origins.get("", "The config")
 
     def refusal(text: str) -> ConfigurationError:
         return ConfigurationError(f"{file}: cannot override {override.key}. {text}")
 
+    if override.key in notes.read and not is_container(children(config).get(override.key, config)):
+        raise refusal(
+            "It is a Python variable whose value has been used already. Override the keys that "
+            f'got it, or write "${{{override.key}}}" in their place.'
+        )
     parent: Any = config
     for index, part in enumerate(override.parts):
         is_last = index == len(override.parts) - 1
@@ -85,7 +91,7 @@ def apply(config: DictConfig, override: Override) -> Node | None:
         except OmegaConfBaseException as error:
             raise refusal(first_line(error)) from None
         parent = children(parent)[key]
-    origins(config)[key_of(parent)] = f"{file}, as overridden"
+    notes.origins[key_of(parent)] = f"{file}, as overridden"
     return parent  # type: ignore[no-any-return]
 
 

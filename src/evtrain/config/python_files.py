@@ -45,7 +45,7 @@ def run_file(path: Path) -> ModuleType:
     try:
         with _no_bytecode():
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         where = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         text = describe(error).replace(f"{package}.", "")

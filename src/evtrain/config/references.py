@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from omegaconf import MISSING, Node
+from omegaconf import MISSING, AnyNode, Node
 from omegaconf.errors import OmegaConfBaseException
 
 from evtrain.config.names import IMPORT
@@ -15,8 +15,9 @@ from evtrain.config.nodes import (
     is_container,
     key_of,
     problem,
+    unresolved,
 )
-from evtrain.errors import suggest
+from evtrain.errors import ConfigurationError, suggest
 
 MAX_EXPANSION = 1_000_000  # values and characters
 MAX_CHAIN = 100
@@ -25,12 +26,22 @@ _KEY = re.compile(r"(?<!\\)\$\{\s*(\.*)([^${}:\\\s'\"]+)\s*\}")
 _RESOLVER = re.compile(r"(?<!\\)\$\{\s*([\w.-]+)\s*:")
 
 
+def keys_in(text: str) -> list[tuple[str, str]]:
+    """Each reference's leading dots, and the rest of its key."""
+    return _KEY.findall(text)
+
+
+def has_own_resolver(text: str) -> bool:
+    return any(not name.startswith(("oc.", IMPORT)) for name in _RESOLVER.findall(text))
+
+
 class Survey(NamedTuple):
     """Of a node with all that it refers to."""
 
     size: int
     has_call: bool
     reads_environment: bool
+    is_computed: bool  # by a resolver, or with a key that is itself a reference
 
 
 def is_reference(node: Node) -> bool:
@@ -41,7 +52,6 @@ class References:
     """One look at a config, which must not change meanwhile."""
 
     def __init__(self) -> None:
-        self.is_complete = True  # unless a reference was computed, and so could lead anywhere
         self._surveys: dict[int, tuple[Node, Survey]] = {}  # the node, so that its id stays its own
         self._under_way: dict[int, Node] = {}
 
@@ -71,6 +81,7 @@ class References:
 
     def _measure(self, node: Node) -> Survey:
         text, resolvers = node._value() if isinstance(node._value(), str) else "", []
+        is_computed = False
         if is_container(node):
             parts = [self.survey(child) for child in children(node).values()]
             size = sum(part.size for part in parts)
@@ -80,11 +91,12 @@ class References:
             is_shared = _KEY.fullmatch(text) and parts[0].has_call  # built once, saved as it stands
             size = len(text) + (0 if is_shared else sum(part.size for part in parts))
             is_plain = text.count("${") == len(keys) + len(resolvers)
-            self.is_complete &= is_plain and {*resolvers} <= {"oc.env", "oc.decode", IMPORT}
+            is_computed = not is_plain or not {*resolvers} <= {"oc.env", "oc.decode", IMPORT}
         return Survey(
             size + 1,
             is_call(node) or any(part.has_call for part in parts),
             "oc.env" in resolvers or any(part.reads_environment for part in parts),
+            is_computed or any(part.is_computed for part in parts),
         )
 
     def _lookup(self, asker: Node, dots: str, route: str) -> Node:
@@ -95,7 +107,11 @@ class References:
         for part in re.findall(r"[^.\[\]]+", route):
             if is_reference(found):
                 found = self.follow(found)
-            known = {str(k): v for k, v in children(found).items()} if is_container(found) else {}
+            content = found._value() if is_container(found) else {}
+            if isinstance(content, dict) and part in content:
+                found = content[part]
+                continue
+            known = {str(k): v for k, v in children(found).items()} if content else {}
             if re.fullmatch(r"-\d+", part) and part not in known:
                 part = str(len(known) + int(part))
             if part not in known:
@@ -103,6 +119,16 @@ class References:
                 raise problem(asker, f"{asker._value()} refers to no key: {part!r}. {hint}")
             found = known[part]
         return found  # type: ignore[no-any-return]
+
+    def gives(self, node: Node | None, text: str, value: Any) -> bool:
+        """Whether `text`, in the place of `node`, would resolve to `value`."""
+        if node is None:
+            return False
+        try:
+            probe = AnyNode(text, key=node._key(), parent=node._get_parent())
+            return bool(unresolved(self.follow(probe)) == value)
+        except (ConfigurationError, OmegaConfBaseException):
+            return False
 
     def follow(self, node: Node) -> Node:
         """The node itself, the one that it refers to, or a new one for a computed value."""

@@ -3,23 +3,33 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import re
-import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING, Node, OmegaConf
 
-from evtrain.config import yaml_text
-from evtrain.config.files import SEARCH_PATH
-from evtrain.config.lazy import join
+from evtrain.config import provenance, yaml_text
+from evtrain.config.lazy import join, shared
 from evtrain.config.names import IMPORT, name_for
-from evtrain.config.nodes import TARGET, children, is_container, problem, record_type, same_shape
-from evtrain.config.references import References, is_reference
-from evtrain.config.secrets import Environment
+from evtrain.config.nodes import (
+    TARGET,
+    children,
+    descendants,
+    is_container,
+    key_of,
+    notes_of,
+    problem,
+    record_type,
+    same_shape,
+)
+from evtrain.config.references import References, has_own_resolver, is_reference, keys_in
+from evtrain.config.secrets import Environment, variables_named
 from evtrain.errors import ConfigurationError
+
+_MAX_ELEMENTS = 4096  # of a tensor, such as class weights
 
 
 def _escaped(text: str) -> str:
@@ -33,6 +43,12 @@ def _as_call(thing: Any) -> dict[str, Any] | None:
         return {TARGET: thing.func, "_partial_": True, **listed, **thing.keywords}
     if isinstance(thing, tuple) and hasattr(thing, "_asdict"):
         return {TARGET: type(thing), **thing._asdict()}
+    library = type(thing).__module__
+    if type(thing).__name__ in ("Tensor", "ndarray") and math.prod(thing.shape) <= _MAX_ELEMENTS:
+        maker, dtype = (
+            ("tensor", thing.dtype) if library == "torch" else ("array", str(thing.dtype))
+        )
+        return {TARGET: f"{library}.{maker}", "_args_": [thing.tolist()], "dtype": dtype}
     if isinstance(thing, Path):
         return {TARGET: Path, "_args_": [str(thing)]}
     kind: Any = type(thing)
@@ -52,16 +68,23 @@ def _as_call(thing: Any) -> dict[str, Any] | None:
 class Renderer:
     """Resolves all but the references to calls, which share, and those to the environment."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Node) -> None:
         self.modules: set[str] = set()
-        self._references = References()
-        self._environment = Environment()
+        self.resolved: dict[str, str] = {}  # the references that stood at these keys
+        self._config, self._references = config, References()
+        values = (node._value() for _, node in descendants(config._get_root()))
+        named = variables_named({each for each in values if isinstance(each, str) and "${" in each})
+        self._hides_computed = bool(named)  # they could lead to one of those
+        self._environment = Environment(notes_of(config).environment)
+        self.content = self._render(config)
 
-    def render(self, node: Node, is_target: bool = False) -> Any:
+    def _render(self, node: Node, is_target: bool = False) -> Any:
         if is_container(node):
-            items = {
-                key: self.render(child, key == TARGET) for key, child in children(node).items()
-            }
+            items = {}
+            for key, child in children(node).items():
+                if type(key) not in (str, int, float, bool):
+                    raise problem(node, f"its key {key!r} cannot be saved. Use text or a number.")
+                items[key] = self._render(child, key == TARGET)
             if kind := record_type(node):
                 target = self._value(kind, node, is_target=True)
                 return target if is_target else {TARGET: target, **items}
@@ -69,21 +92,34 @@ class Renderer:
         value = node._value()
         if isinstance(value, str) and value.endswith(MISSING):
             return value
-        if is_reference(node):
-            survey = self._references.survey(node)
-            if survey.has_call or survey.reads_environment:
-                return value
-            if (found := self._references.follow(node))._get_parent() and is_container(found):
-                inlined = self.render(found)
-                return value if self._references.survey(found).has_call else inlined
-            value = found._value()
-        return self._value(value, node, is_target)
+        if not is_reference(node):
+            return self._value(value, node, is_target)
+        survey = self._references.survey(node)
+        is_private = survey.reads_environment or (survey.is_computed and self._hides_computed)
+        if not (is_private or survey.has_call):
+            found = self._references.follow(node)
+            if not self._references.survey(found).has_call if is_container(found) else True:
+                if keys_in(value) and not has_own_resolver(value):
+                    self.resolved[key_of(node)] = value
+                return self._value(
+                    found if is_container(found) else found._value(), node, is_target
+                )
+        self._check_stays_inside(node)
+        return self._environment.as_reference(value)
+
+    def _check_stays_inside(self, node: Node) -> None:
+        if top := key_of(self._config):
+            depth = key_of(node).count(".") - top.count(".")
+            if not all(0 < len(dots) <= depth for dots, _ in keys_in(node._value())):
+                raise problem(
+                    node, f"{node._value()} needs more than {top}. Save the whole config."
+                )
 
     def _value(self, value: Any, node: Node, is_target: bool = False) -> Any:
         if isinstance(value, Node):
-            return self.render(value)
+            return self._render(value)
         if type(value) is str:
-            if is_target:
+            if re.fullmatch(r"\w+(\.\w+)+", value):
                 self.modules.add(value.partition(".")[0])
             return self._environment.as_reference(_escaped(value))
         if value is None or type(value) in (bool, int, float, bytes):
@@ -108,30 +144,26 @@ class Renderer:
         )
 
 
-def _folders_of(modules: set[str]) -> list[str]:
-    """Where the user's own code is, which a later process would not find by itself."""
-    installed = {Path(path) for path in sysconfig.get_paths().values()}
-    folders: dict[str, None] = {}
-    for entry in map(Path, sys.path):
-        folder = entry.absolute()
-        is_own = folder.name != "site-packages" and installed.isdisjoint([folder, *folder.parents])
-        names = (name for name in modules if name.isidentifier() and name != "evtrain")
-        if is_own and any((folder / n).is_dir() or (folder / f"{n}.py").exists() for n in names):
-            folders[str(folder)] = None
-    return [*folders]
-
-
-def config_text(config: Any) -> str:
+def config_text(config: Any, folder: Path | None = None) -> str:
+    """With `folder`, as a file there, which says where it came from."""
     if type(config) is dict:
         config = join(config)
     if not OmegaConf.is_dict(config):
         raise ConfigurationError(f"Expected a config, got {config!r:.80}.")
-    renderer = Renderer()
-    content = renderer.render(config)
-    folders = _folders_of(renderer.modules)
-    return yaml_text.dump(content | ({SEARCH_PATH: folders} if folders else {}))
+    return text_of(Renderer(shared(config)), folder)
+
+
+def text_of(rendered: Renderer, folder: Path | None) -> str:
+    if folder is None:
+        return yaml_text.dump(rendered.content)
+    modules = provenance.own_folders(rendered.modules)
+    saved = provenance.Provenance(
+        folder=str(folder.resolve()), modules=modules, references=rendered.resolved
+    )
+    return yaml_text.dump(rendered.content | {provenance.KEY: saved.model_dump()})
 
 
 def save_config(config: Any, path: str | os.PathLike[str]) -> None:
     """Write it as YAML. If some key cannot be saved, that is named and nothing is written."""
-    Path(path).expanduser().write_text(config_text(config), encoding="utf-8")
+    path = Path(path).expanduser()
+    path.write_text(config_text(config, path.parent), encoding="utf-8")

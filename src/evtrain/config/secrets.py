@@ -4,20 +4,20 @@ import os
 import re
 from collections.abc import Collection
 
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)(API|ACCESS|PRIVATE)?_?KEY($|_)")
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY)($|_)")
 _SHORTEST_PART = 8  # a shorter value could be in a text by chance
 
 
-def names_in(source: str) -> set[str]:
-    """The variables that a Python config may have read."""
-    quoted = re.findall(r"""(?:environ|getenv)[\w.\s]*[\[(]\s*["'](\w+)["']""", source)
-    return os.environ.keys() & quoted
+def variables_named(texts: Collection[str]) -> set[str]:
+    """Those that a config's own texts name, unless they also spell out the value."""
+    words = {*texts, *(name for text in texts for name in re.findall(r"oc\.env:\s*(\w+)", text))}
+    return {name for name in words & os.environ.keys() if os.environ[name] not in texts}
 
 
 class Environment:
     """The variables that a config names, and those that are named like secrets."""
 
-    def __init__(self, named: Collection[str] = ()) -> None:
+    def __init__(self, named: Collection[str]) -> None:
         self._names = {
             value: name
             for name, value in os.environ.items()

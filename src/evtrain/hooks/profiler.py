@@ -1,5 +1,7 @@
 """A `torch.profiler` trace of a few steps."""
 
+import inspect
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -7,10 +9,14 @@ from typing import Any
 import torch.profiler
 
 from evtrain.bus.routes import on
-from evtrain.errors import ConfigurationError
+from evtrain.errors import ConfigurationError, suggest
 from evtrain.events import AfterRun, AfterTrainIter, BeforeRun
 from evtrain.loop.hooks import Hook
 from evtrain.loop.run import Run
+
+logger = logging.getLogger("evtrain")
+
+_OURS = {"schedule", "on_trace_ready"}
 
 
 class Profiler(Hook):
@@ -29,6 +35,9 @@ class Profiler(Hook):
         for name, count, least in (("steps", steps, 1), ("skip", skip, 0)):
             if type(count) is not int or count < least:
                 raise ConfigurationError(f"Profiler({name}={count!r}) must be {least} or more.")
+        known = inspect.signature(torch.profiler.profile).parameters.keys() - _OURS
+        for name in options.keys() - known:
+            raise ConfigurationError(f"Profiler takes no {name!r}. {suggest(name, known)}")
         self.path: Path | None = None  # of the latest trace
         self.profile: torch.profiler.profile | None = None  # for `key_averages()`
         self._steps, self._skip, self._options = steps, skip, options
@@ -53,6 +62,8 @@ class Profiler(Hook):
     @on(AfterRun)
     def after_run(self, event: AfterRun, run: Run) -> None:
         self._write(run.step)
+        if self._first is not None and run.step <= self._first:
+            logger.warning("Profiler traced nothing: the fit ended within the steps that it skips.")
 
     def _follow(self, step: int) -> None:
         if step == self._first:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from evtrain.errors import ConfigurationError, suggest
 from evtrain.loop.gradients import parameters
@@ -40,21 +39,19 @@ def check_plan(
             )
 
 
-def strangers(optimization: Optimization, model: nn.Module) -> dict[Optimizer, str]:
-    """Optimizers that hold none of the model's parameters. They may train something else."""
-    own, named = set(map(id, model.parameters())), optimization.optimizers.items()
-    return {each: name for name, each in named if own.isdisjoint(map(id, parameters([each])))}
+def is_foreign(optimization: Optimization, model: nn.Module) -> bool:
+    """Whether no optimizer holds a parameter of the model. They may train something else."""
+    return set(map(id, model.parameters())).isdisjoint(
+        map(id, parameters(optimization.select(None)))
+    )
 
 
-def check_reached(doubtful: dict[Optimizer, str], applied: list[Optimizer]) -> None:
-    """At an optimizer's first update, after which it is no longer in doubt."""
-    for optimizer in applied:
-        name = doubtful.pop(optimizer, None)
-        if name and all(each.grad is None for each in parameters([optimizer])):
-            raise ConfigurationError(
-                f"The optimizer {name!r} holds none of the model's parameters, and the loss "
-                "reaches none of its own. Was it built from another copy of the model?"
-            )
+def check_reached(optimization: Optimization) -> None:
+    if all(each.grad is None for each in parameters(optimization.select(None))):
+        raise ConfigurationError(
+            "The optimizer holds none of the model's parameters, and the loss reaches none of its "
+            "own. Was it built from another copy of the model?"
+        )
 
 
 def explain_bad_loss(returned: Any, loss: Any) -> str:

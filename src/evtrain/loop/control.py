@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from evtrain.bus.inbox import Ticket
 from evtrain.commands import Pause, Resume, Save, ScaleLearningRate, Stop, Validate
 from evtrain.errors import ConfigurationError, describe
-from evtrain.events import CommandApplied
+from evtrain.events import CommandApplied, Phase
 
 if TYPE_CHECKING:
     from evtrain.loop.session import Session
@@ -105,7 +105,8 @@ class Control:
             else:
                 return
             item = None
-            with contextlib.suppress(Empty), self._session.stopwatch.during("paused"):
+            phase: Phase = "paused" if self._paused else "subscribers" if wait_s else "other"
+            with contextlib.suppress(Empty), self._session.stopwatch.during(phase):
                 item = self._queue.get(timeout=wait_s)
             if isinstance(item, BaseException):
                 raise item

@@ -94,12 +94,13 @@ class Evaluation:
         outer = session.recorder
         latest = dict(run.latest) if sanity else run.latest
         recorder = Recorder(self._stage, session.readout, latest, Tally(), publishes=not sanity)
+        recorder.tally.objects.known = run.tally.objects.known
         session.recorder, run.stage, run.sanity = recorder, self._stage, sanity
         generators = data_generators([feed.source for feed in self.feeds])
         try:
             with (
                 session.stopwatch.during("validation"),
-                run.tally.objects.parked(),
+                run.tally.objects.parked(run.model),
                 run.detour(generators),
                 evaluating(session),
             ):

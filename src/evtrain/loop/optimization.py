@@ -56,7 +56,11 @@ class Recipe:
             raise ConfigurationError(f"Optimizers' names must be text, got {[*self.optimizers]}.")
         if optimizer is None:
             self.optimizers = {}
-        self.optimizers = {name: optimizer_factory(x) for name, x in self.optimizers.items()}
+        several = len(self.optimizers) > 1
+        self.optimizers = {
+            name: optimizer_factory(x, name if several else None)
+            for name, x in self.optimizers.items()
+        }
         for candidate in self.optimizers.values():
             if isinstance(candidate, type) or not (_is_built(candidate) or callable(candidate)):
                 raise ConfigurationError(

@@ -61,6 +61,7 @@ class Run:
 
         # The rest belongs to the loop.
         self.batches_in_epoch = 0
+        self.epoch_length: int | None = None
         self.seeded = False
         self.position = Position()
         self.overfit_start: dict[str, Any] | None = None  # the random state that chose the batches
@@ -141,7 +142,11 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """The loop's own state. Checkpoints add that of the model, optimizers and hooks."""
+        may_be_over = self.epoch_length in (None, self.batches_in_epoch)
+        with self.detour({}) if self.tally.objects.live else contextlib.nullcontext():  # some draw
+            objects = self.tally.objects.state_dict(self.model, may_be_over)
         return {
+            **({"metric_objects": objects} if objects else {}),
             "counters": {name: getattr(self, name) for name in COUNTERS},
             "tally": self.tally.state_dict(),
             "scalers": self.scaling.state_dict() if self.scaling else {},

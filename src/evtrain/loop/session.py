@@ -79,13 +79,13 @@ class Session:
                     self.finish_copying()
                 stopwatch = self.stopwatch
                 phase, before = stopwatch.enter("hooks"), stopwatch.seconds["hooks"]
+                recorder.between_batches = is_loose = not (recorder.in_batch or event.frequent)
                 target.function(event, self.run)
+                recorder.between_batches = False
                 stopwatch.enter(phase)
                 stopwatch.by_hook[target.name] += stopwatch.seconds["hooks"] - before
                 # After each hook, so that the next one finds the values in `run.metrics`.
-                if (recorder.logged or recorder.media) and not (
-                    recorder.in_batch or event.frequent
-                ):
+                if is_loose and (recorder.logged or recorder.media):
                     self.publish_loose()
 
     def publish_loose(self) -> None:
@@ -138,7 +138,8 @@ class Session:
                 self.signals.saved = True
                 self._attempt(self._wait_for_device)
                 chores.clear()  # a drain is no stall, and reports on itself
-                self.timing = self.stopwatch.timing()
+                self.stopwatch.enter("subscribers")
+                delivery.stop_cpu_clocks()
                 self._attempt(lambda: delivery.settle(self.signals.hurried))
                 self._attempt(self.settle)
                 # Hooks go first here: one that raises changes the status that is published.
@@ -150,7 +151,7 @@ class Session:
             finally:
                 run.session = run.stage = run.loader = run.batch = None
                 run.outputs = {}
-                self.statistics = delivery.close()
+                self.statistics, self.timing = delivery.close(), self.stopwatch.timing()
 
     def _wait_for_device(self) -> None:
         self.device.fence().synchronize()

@@ -118,6 +118,7 @@ class Training:
     def fit(self) -> None:
         session, run, settings = self._session, self._run, self._settings
         resumption = session.resumption
+        run.tally.objects.take_up()
         self._get_ready()
         session.emit(
             BeforeTrain,
@@ -140,6 +141,7 @@ class Training:
             session.emit(NonFiniteLoss, loss=error.loss, step=error.step)
             raise
         finally:
+            run.tally.objects.put_aside()
             run.position.park(run.batches_in_epoch)
             for feed in self._validation_feeds:
                 feed.close()
@@ -155,6 +157,7 @@ class Training:
             )
         if run.batches_in_epoch:  # a sampler's length may depend on the epoch
             set_epoch(self._feed.source, run.epoch)
+        run.epoch_length = self._feed.length
         run.validation_data = [feed.source for feed in self._validation_feeds]
         if not run.position.follow(self._feed, run.device, run.batches_in_epoch):
             run.batches_in_epoch = 0

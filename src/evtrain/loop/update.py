@@ -15,7 +15,7 @@ from evtrain.data.batches import batch_size
 from evtrain.device.precision import LossScaling, autocast
 from evtrain.errors import ConfigurationError, NonFiniteLossError, suggest
 from evtrain.events import AfterTrainIter, AfterUpdate, BeforeTrainIter, BeforeUpdate, NonFiniteLoss
-from evtrain.loop.checks import check_plan, check_reached, explain_bad_loss, strangers
+from evtrain.loop.checks import check_plan, check_reached, explain_bad_loss, is_foreign
 from evtrain.loop.evaluation import Step
 from evtrain.loop.gradients import (
     RunningStats,
@@ -58,7 +58,7 @@ class Updater:
             name: autocast(step, settings.precision, run.device) for name, step in by_name.items()
         }
         check_plan(optimization, list(by_name), update is None, settings.precision)
-        self._update, self._strangers = update, strangers(optimization, run.model)
+        self._update, self._in_doubt = update, is_foreign(optimization, run.model)
         self._closures: dict[str | None, tuple[Step, str, list[Optimizer]]] = {}
         self._steppers = {each: stepper(each) for each in optimization.optimizers.values()}
         self._clip_norm = settings.gradient_clip_val
@@ -87,6 +87,7 @@ class Updater:
             self._stopwatch.enter("update")
             if self._running_stats is not None:
                 self._running_stats.remember()
+                self._forget_step = run.tally.objects.remember()
             if self._update is not None:
                 if session.finish_copying is not None:  # it may step an optimizer itself
                     session.finish_copying()
@@ -146,6 +147,7 @@ class Updater:
         weights = WindowWeights(len(window)) if len(window) > 1 else None
         if repeated:
             recorder.mute_repeats(True)
+            forget_pass = run.tally.objects.remember()
         for position in range(len(window)):
             if position > self._position:
                 self._next_batch()
@@ -165,6 +167,7 @@ class Updater:
                 self._check(value, weight)
         if repeated:
             recorder.mute_repeats(False)
+            forget_pass()
         self._passes.add(name)
         stopwatch.enter("update")
         if weights is not None:
@@ -180,9 +183,10 @@ class Updater:
         if self._bad_loss is not None:
             return
         session = self._session
-        if self._strangers:
-            check_reached(self._strangers, optimizers)
         session.emit(BeforeUpdate, optimizer=name)
+        if self._in_doubt:
+            self._in_doubt = False
+            check_reached(self._optimization)
         if session.finish_copying is not None:
             session.finish_copying()
         if self._clip_norm is not None:
@@ -236,6 +240,7 @@ class Updater:
         assert self._bad_loss is not None
         assert self._running_stats is not None
         self._running_stats.restore()
+        self._forget_step()
         run.skipped_steps += 1
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:

@@ -3,16 +3,18 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from evtrain.device.tensors import map_leaves
 from evtrain.errors import ConfigurationError
 
-# For each `Metric` inside an object, by its path: its states, and how often it was updated.
-_State = dict[str, tuple[dict[str, Any], int]]
+_State = dict[str, dict[str, Any]]  # for each `Metric` inside an object, by its path
+_MAX_VALUES = 1000
 
 
 def is_metric(value: object) -> bool:
@@ -20,54 +22,91 @@ def is_metric(value: object) -> bool:
     return library is not None and isinstance(value, library.Metric | library.MetricCollection)
 
 
+def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Not `named_modules`, which hashes them: a metric's hash fails on some states."""
+    if module is not None and id(module) not in seen:
+        seen.add(id(module))
+        yield path, module
+        for name, child in module._modules.items():
+            yield from _walk(child, f"{path}.{name}".lstrip("."), seen)
+
+
+def metrics_in(model: Any) -> dict[str, Any]:
+    """By path, with those inside others."""
+    if "torchmetrics" not in sys.modules:
+        return {}
+    return {path: each for path, each in _walk(model, "", set()) if is_metric(each)}
+
+
 def _parts(metric: Any) -> dict[str, Any]:
-    for module in metric.modules():
-        if not hasattr(module, "_defaults") and is_metric(module):
-            module.values(copy_state=False)  # a collection updates one member of each group only
-    return {path: each for path, each in metric.named_modules() if hasattr(each, "_defaults")}
+    found = metrics_in(metric)
+    for each in found.values():
+        if not hasattr(each, "_defaults"):
+            each.values(copy_state=False)  # a collection updates one member of each group only
+    return {path: each for path, each in found.items() if hasattr(each, "_defaults")}
 
 
 def _read(metric: Any) -> _State:
     def copy(state: Any) -> Any:
-        return list(state) if isinstance(state, list) else state.detach().clone()
+        if isinstance(state, Tensor):
+            return state.detach().clone()
+        return list(state) if isinstance(state, list) else state
 
-    return {
-        path: ({name: copy(getattr(part, name)) for name in part._defaults}, part._update_count)
-        for path, part in _parts(metric).items()
-    }
+    def names(part: Any) -> list[str]:
+        """Some keep a count or an extreme outside of their states."""
+        own = (k for k, x in vars(part).items() if type(x) is (int if k[0] == "_" else Tensor))
+        return [*part._defaults, *own]
+
+    parts = _parts(metric).items()
+    return {path: {name: copy(getattr(x, name)) for name in names(x)} for path, x in parts}
 
 
 def _write(metric: Any, state: _State) -> None:
     for path, part in _parts(metric).items():
-        values, part._update_count = state[path]
-        part._computed = None
-        for name, value in values.items():
+        part._computed = part._forward_cache = None
+        for name, value in state[path].items():
             setattr(part, name, value)
+
+
+def _placed(metric: Any, state: _State) -> _State:
+    """From a checkpoint, on the metric's device."""
+
+    def move(device: Any, leaf: Any) -> Any:
+        return leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf
+
+    return {p: map_leaves(state[p], partial(move, x.device)) for p, x in _parts(metric).items()}
 
 
 def _merged(metric: Any, states: list[_State]) -> _State:
     """As the library joins the states of several processes."""
-    merged: _State = {}
+    states, merged = [_placed(metric, state) for state in states], _State()
     for path, part in _parts(metric).items():
-        values = {}
+        values = merged[path] = dict(states[-1][path])
+        values["_update_count"] = sum(state[path]["_update_count"] for state in states)
         for name, reduce in part._reductions.items():
-            pieces = [state[path][0][name] for state in states]
-            whole: Any
-            if isinstance(pieces[0], Tensor):
-                whole = torch.stack([piece.to(part.device) for piece in pieces])
+            pieces = [state[path][name] for state in states]
+            if isinstance(pieces[0], list):
+                values[name] = [item for piece in pieces for item in piece]
             else:
-                items = (item for piece in pieces for item in piece)
-                whole = [x.to(part.device) if isinstance(x, Tensor) else x for x in items]
-            values[name] = reduce(whole) if reduce and len(whole) else whole
-        merged[path] = values, sum(state[path][1] for state in states)
+                values[name] = reduce(torch.stack(pieces)) if reduce else torch.stack(pieces)
     return merged
+
+
+@contextlib.contextmanager
+def preserved(metrics: Iterable[Any]) -> Iterator[None]:
+    states = [(metric, _read(metric)) for metric in metrics]
+    try:
+        yield
+    finally:
+        for metric, state in states:
+            _write(metric, state)
 
 
 def scalars_of(name: str, result: Any) -> Iterator[tuple[str, Any]]:
     """A dict's keys and a vector's indices become `name/key`."""
     if isinstance(result, Tensor) and result.numel() == 1:
         yield name, result
-    elif isinstance(result, Tensor) and result.ndim > 1:
+    elif isinstance(result, Tensor) and (result.ndim > 1 or len(result) > _MAX_VALUES):
         raise ConfigurationError(
             f"The metric {name} gives a tensor of shape {tuple(result.shape)}, and not numbers for "
             "a curve. Compute it in an AfterValEpoch hook, and log an ev.Image."
@@ -92,25 +131,34 @@ class MetricObjects:
 
     def __init__(self) -> None:
         self.live: dict[str, Any] = {}
-        # From a checkpoint. An object is known only once it is logged, and so updated, again.
+        self.unreported: set[str] = set()  # logged with `on_epoch=False`
+        self.known: dict[int, Any] = {}  # all that the run has logged, in any stage
+        # From a checkpoint. One outside the model is known only once it is logged, and so updated.
         self._earlier: dict[str, list[_State]] = {}
         self._results: dict[str, dict[str, float]] = {}
-        self._parked: dict[int, _State] = {}
+        self._aside: dict[int, _State] = {}  # the states of those that serve another purpose now
+
+    def add(self, name: str, metric: Any, reported: bool) -> None:
+        self.live[name] = self.known[id(metric)] = metric
+        if not reported:
+            self.unreported.add(name)
 
     def compute(self) -> dict[str, float]:
         """The values so far. This waits for the device."""
-        self._results |= {name: self._compute(name, metric) for name, metric in self.live.items()}
-        return {key: x for values in self._results.values() for key, x in values.items()}
+        for name in self.live.keys() - self.unreported:
+            self._results[name] = self._compute(name, self.live[name])
+        return {key: x for _, each in sorted(self._results.items()) for key, x in each.items()}
 
     def _states(self, name: str, metric: Any) -> list[_State]:
-        return [*self._earlier.get(name, ()), self._parked.get(id(metric)) or _read(metric)]
+        return [*self._earlier.get(name, ()), self._aside.get(id(metric)) or _read(metric)]
 
     def _compute(self, name: str, metric: Any) -> dict[str, float]:
-        with contextlib.ExitStack() as undo:
-            if name in self._earlier or id(metric) in self._parked:
+        with preserved([metric]):  # computing changes some
+            if name in self._earlier or id(metric) in self._aside:
                 states = self._states(name, metric)
-                undo.callback(_write, metric, _read(metric))
-                _write(metric, _merged(metric, states) if states[1:] else states[0])
+                _write(
+                    metric, _merged(metric, states) if states[1:] else _placed(metric, states[0])
+                )
             return {key: float(x) for key, x in scalars_of(name, metric.compute())}
 
     def reset(self) -> None:
@@ -118,28 +166,72 @@ class MetricObjects:
         while self.live:
             self.live.popitem()[1].reset()
 
-    @contextlib.contextmanager
-    def parked(self) -> Iterator[None]:
-        """Validation may use the same objects, through the same step."""
-        metrics = {id(metric): metric for metric in self.live.values()}
-        self._parked = {key: _read(metric) for key, metric in metrics.items()}
-        for metric in metrics.values():
-            metric.reset()
-        try:
-            yield
-        finally:
-            for key, metric in metrics.items():
-                _write(metric, self._parked.pop(key))
+    def end_epoch(self) -> None:
+        self.reset()
+        self._earlier, self._results, self._aside = {}, {}, {}
 
-    def state_dict(self) -> dict[str, Any]:
-        """Empty if there are none."""
-        # For a resume that finds no batch left. Part of an epoch may be too little to compute on.
-        if self.live:
+    def remember(self) -> Callable[[], None]:
+        """Returns the way back to this moment."""
+        states = {id(metric): _read(metric) for metric in self.live.values()}
+
+        def go_back() -> None:
+            for metric in self.live.values():
+                _write(metric, states[id(metric)]) if id(metric) in states else metric.reset()
+
+        return go_back
+
+    @contextlib.contextmanager
+    def parked(self, model: Any) -> Iterator[None]:
+        """Evaluation may use the same objects, through the same step."""
+        inside = metrics_in(model).values()
+        # A wrapper does not count its updates.
+        held = (x for x in inside if x._modules or getattr(x, "_update_count", 0))
+        used = [*({id(each): each for each in held} | self.known).values()]
+        before = self._aside
+        with preserved(used):
+            self._aside = {id(x): _read(x) for x in self.live.values()} | before
+            for metric in used:
+                metric.reset()
+            try:
+                yield
+            finally:
+                self._aside = before
+
+    def put_aside(self) -> None:
+        """As a fit ends inside an epoch. Whatever uses the objects next finds them empty."""
+        self._aside = {id(x): _read(x) for x in self.live.values()} | self._aside
+        for metric in self.live.values():
+            metric.reset()
+
+    def take_up(self) -> None:
+        for metric in self.live.values():
+            if id(metric) in self._aside:
+                _write(metric, _placed(metric, self._aside[id(metric)]))
+        self._aside = {}
+
+    def state_dict(self, model: Any, may_be_over: bool) -> dict[str, Any]:
+        """Empty if there are none. `may_be_over` says that no batch may be left to log them."""
+        if not (self.live or self._earlier):
+            return {}
+        paths = {id(each): path for path, each in metrics_in(model).items()}
+        homes = {name: paths[id(x)] for name, x in self.live.items() if id(x) in paths}
+        if may_be_over and self.live.keys() - homes.keys():
+            # Part of an epoch may be too little to compute on.
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
                 self.compute()
         states = self._earlier | {name: self._states(name, x) for name, x in self.live.items()}
-        return {"states": states, "results": self._results} if states else {}
+        return {
+            "states": states,
+            "results": self._results,
+            "homes": homes,
+            "unreported": self.unreported,
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.reset()
-        self._earlier, self._results = state.get("states", {}), state.get("results", {})
+    def load_state_dict(self, state: dict[str, Any], model: Any) -> None:
+        self.end_epoch()
+        self._earlier, self._results = dict(state.get("states", {})), state.get("results", {})
+        self.unreported, inside = set(state.get("unreported", ())), metrics_in(model)
+        for name, path in state.get("homes", {}).items():
+            if path in inside and len(self._earlier[name]) == 1:
+                self.add(name, inside[path], name not in self.unreported)
+                self._aside[id(inside[path])] = self._earlier.pop(name)[0]

@@ -33,16 +33,15 @@ class Tally:
     prog_bar: tuple[str, ...] = ()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {**vars(self), "means": self.means.sums, "objects": self.objects.state_dict()}
-        return {name: part for name, part in state.items() if part or name != "objects"}
+        """Without the objects, which have their own."""
+        return {k: v for k, v in vars(self).items() if k != "objects"} | {"means": self.means.sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.objects.load_state_dict(state.get("objects", {}))
-        vars(self).update(state, means=Means(state["means"]), objects=self.objects)
+        vars(self).update(state, means=Means(state["means"]))
 
     def end_epoch(self) -> None:
-        self.objects.reset()
-        self.means, self.objects = Means(), MetricObjects()
+        self.means = Means()
+        self.objects.end_epoch()
 
 
 class Recorder:
@@ -61,6 +60,7 @@ class Recorder:
         self.tally = tally
         self.publishes = publishes  # False in sanity validation, which leaves no record
         self.in_batch = False  # while set, logged values travel with the batch's own event
+        self.between_batches = False  # in a hook of an event that no batch has
         self.logged: list[tuple[str, Scalar, Scalar | None]] = []
         self.media: list[tuple[str, Capture]] = []
         self.reported: dict[str, None] = {}  # the names of epoch means and loose values
@@ -116,16 +116,16 @@ class Recorder:
     def _log_object(
         self, name: str, metric: Any, on_step: bool, on_epoch: bool, show: bool
     ) -> None:
-        if not self.in_batch:  # in a hook between batches, where it is the value that is wanted
-            result = metric.compute()
-            if not any(metric is each for each in self.tally.objects.live.values()):
+        objects = self.tally.objects
+        if self.between_batches:  # where it is the value so far that is wanted
+            objects.known[id(metric)], result = metric, metric.compute()
+            if not any(metric is each for each in objects.live.values()):
                 metric.reset()
         else:
             result = take_batch_value(metric) if on_step else None
-            if on_epoch:
-                self.tally.objects.live[name] = metric
+            objects.add(name, metric, reported=on_epoch)
         for key, value in scalars_of(name, result):
-            self.log(key, value, True, not self.in_batch, show, None)
+            self.log(key, value, True, self.between_batches, show, None)
         if show:
             self._show(name)
             if result is None:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _POLL_S = 0.02
 _RETRY_S = 0.1
+_BEGINNING_S = 1.0
 _SILENCE_S = 30.0  # the server speaks every ten seconds at least
 _PASSING = (410, 429, 502, 503, 504)  # a killed run may be started again
 
@@ -132,6 +133,10 @@ class Connection:
             ) from None
 
     async def _ask(self, method: str, route: str, body: str | None = None) -> bytes:
+        if isinstance(self._run, Path):  # a verb that has just begun is about to write it
+            with anyio.move_on_after(_BEGINNING_S):
+                while is_in_use(self._run) and not (self._run / ADDRESS_FILE).exists():  # noqa: ASYNC110
+                    await anyio.sleep(_POLL_S)
         address = self._address()
         # A command takes as long as its step, its validation or its save.
         async with _http(address, _SILENCE_S if body is None else None) as http:

@@ -103,8 +103,7 @@ class Summary(Tracker):
     def count_batch(self, event: events.Event) -> None:
         self._stalled = False
 
-    @on(events.MediaLogged)
-    def media_logged(self, event: events.MediaLogged) -> None:
+    def add_media(self, event: events.MediaLogged) -> None:
         self.media.setdefault(event.name, deque(maxlen=KEPT)).append(event)
 
     @on(events.CheckpointSaved)

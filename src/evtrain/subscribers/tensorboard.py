@@ -13,7 +13,6 @@ from typing import Any
 import yaml
 
 from evtrain import events
-from evtrain.bus.routes import on
 from evtrain.errors import ConfigurationError
 from evtrain.subscribers import summaries
 from evtrain.subscribers.event_file import EventFile
@@ -174,8 +173,7 @@ class TensorBoardLogger(Tracker):
             if self.default_hp_metric and event.verb == "fit" and not event.step:
                 self.add_scalars(0, event.time, {"hp_metric": -1})
 
-    @on(events.MediaLogged)
-    def media_logged(self, event: events.MediaLogged) -> None:
+    def add_media(self, event: events.MediaLogged) -> None:
         with self._lock:
             self._open().add(event.step, event.time, summary=summaries.media(event))
 

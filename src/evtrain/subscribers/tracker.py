@@ -28,6 +28,9 @@ class Tracker(Subscriber):
     def add_scalars(self, step: int, time: float, scalars: Mapping[str, float]) -> None:
         raise NotImplementedError(f"{type(self).__name__} must override add_scalars.")
 
+    def add_media(self, event: events.MediaLogged) -> None:
+        """An image, a histogram or a text."""
+
     def end(self, event: events.AfterRun) -> None:
         """The verb has ended."""
 
@@ -54,6 +57,11 @@ class Tracker(Subscriber):
     def metrics_logged(self, event: events.MetricsLogged) -> None:
         if not event.per_step or event.step % self._every_n_steps == 0:
             self._add_metrics(event)
+
+    @on(events.MediaLogged)
+    def media_logged(self, event: events.MediaLogged) -> None:
+        if not self._is_outdated:
+            self.add_media(event)
 
     @on(events.Throughput)
     def throughput(self, event: events.Throughput) -> None:

@@ -41,8 +41,7 @@ class ServiceTracker(BatchingTracker):
         finally:  # a call of its own, so that repeating it does not make another run
             self._then(self._describe, event)
 
-    @on(events.MediaLogged)
-    def media_logged(self, event: events.MediaLogged) -> None:
+    def add_media(self, event: events.MediaLogged) -> None:
         self._then(self._write_media, event)
 
     def _open(self, event: events.BeforeRun) -> None:
