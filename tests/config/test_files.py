@@ -46,9 +46,9 @@ optimizer:
 
 @pytest.mark.parametrize("prefix", [b"", b"\xef\xbb\xbf"])
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
-@pytest.mark.parametrize("suffix", [".yaml", ".py"])
+@pytest.mark.parametrize("suffix", [".yaml", ".YML", ".py"])
 def test_a_file_as_people_save_it(prefix, line_end, suffix):
-    source = JOB if suffix == ".yaml" else '# café\nlr = 1e-3\nname = "Zoë"\n'
+    source = JOB if suffix != ".py" else '# café\nlr = 1e-3\nname = "Zoë"\n'
     path = Path(write(f"my configs v1.2/día one{suffix}", ""))
     path.write_bytes(prefix + source.encode().replace(b"\n", line_end))
     config = ev.load_config(path)
@@ -265,7 +265,8 @@ def doubling(template, count):
     ("text", "complaint"),
     [
         ("a: 1\nmodel: [1, 2\nb: 3", "line 3, at `b: 3`"),
-        ("model:\n\twidth: 1", "line 2, at `width: 1`"),
+        ("model:\n\twidth: 1", "line 2, at `width: 1`.*a tab"),
+        ("# nothing", "is empty"),
         ("a: 1\na: 2", "duplicate key a"),
         ("- 1", "must hold keys and values"),
         ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),

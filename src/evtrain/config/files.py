@@ -55,6 +55,8 @@ def compose(
         overrides = [Override.parse(text) for text in texts]
     sources.importable_from(path.parent)
     composer, content = _content(path, overrides, parts)
+    if not content:
+        raise ConfigurationError(f"{path} is empty: it sets no key.")
     content.pop("hydra", None)
     with sources.naming(path):
         config = to_config(content)

@@ -43,19 +43,19 @@ def naming(path: Path) -> Iterator[None]:
 
 def read(path: Path, parts: Collection[str], notes: Notes) -> tuple[str, dict[Any, Any]]:
     """Its text, if it is YAML, and its content. Of Python's objects, those named in `parts`."""
-    if path.suffix not in (*SUFFIXES, ".json"):
+    if path.suffix.lower() not in (*SUFFIXES, ".json"):
         raise ConfigurationError(f"{path} is not a config: its name must end in .yaml or .py.")
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ConfigurationError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MB.")
-        text = "" if path.suffix == ".py" else data.decode("utf-8-sig")
+        text = "" if path.suffix.lower() == ".py" else data.decode("utf-8-sig")
     except OSError as error:
         raise ConfigurationError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise ConfigurationError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
-    if path.suffix == ".py":
+    if path.suffix.lower() == ".py":
         return text, _run(path, parts, notes)
     if not isinstance(content := yaml_text.parse(text, str(path)), dict | None):
         raise ConfigurationError(f"{path} must hold keys and values, as in `model: ...`.")

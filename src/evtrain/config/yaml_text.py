@@ -74,7 +74,9 @@ def parse(text: str, source: str) -> Any:
         shown = lines[min(mark.line, len(lines) - 1)].strip()[:80] if mark and lines else ""
         where = f"{source}, line {mark.line + 1}, at `{shown}`" if mark else source
         context = f" ({error.context})" if error.context else ""
-        raise ConfigurationError(f"{where}: {error.problem}{context}.") from None
+        near = "".join(lines[max(0, mark.line - 1) : mark.line + 1]) if mark else ""
+        hint = " Use plain spaces: a tab or a no-break space is here." * bool({*"\t\xa0"} & {*near})
+        raise ConfigurationError(f"{where}: {error.problem}{context}.{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         if isinstance(error, ConfigurationError):
             raise
