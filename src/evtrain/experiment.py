@@ -49,7 +49,9 @@ class Experiment:
     def __init__(self, path: Path, overrides: Iterable[str]) -> None:
         path = path.expanduser()
         self.path = path / CONFIG_FILE if path.is_dir() else path
-        is_saved = self.path.name == CONFIG_FILE and self.path.with_name(LOCK).exists()
+        is_saved = self.path.name == CONFIG_FILE and any(
+            self.path.with_name(name).exists() for name in (LOCK, "checkpoints", "journal")
+        )
         self.run_folder = self.path.parent if is_saved else None
         sys.path.append(str(Path.cwd()))
         self.config, rest = compose(self.path, overrides, {*PARTS, *_ARGUMENTS, "data", "trainer"})

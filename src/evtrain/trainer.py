@@ -412,7 +412,7 @@ class Trainer:
                 with resumption.previewed() if resumption else contextlib.nullcontext():
                     work = plan(session)
                 subscriptions, log_dir = self._built_ins.attach(session, claims, resumption)
-            counters, is_outdated = self._standing(session)
+                counters, is_outdated = self._standing(session)
             try:
                 session.execute(
                     lambda: values.append(work()),

@@ -1,5 +1,6 @@
 """`evtrain fit`, `validate`, `test`, `config`, `runs` and `inspect`."""
 
+import itertools
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import pytest
 import torch
 import yaml
 from kit import cli, curve, files_in
+from omegaconf import OmegaConf
 from typer.testing import CliRunner
 
 import evtrain as ev
@@ -136,7 +138,7 @@ def test_resume(again):
 def test_validate_and_test_use_the_runs_weights_and_leave_its_curves_whole():
     checkpoint = "checkpoint={_target_: evtrain.Checkpoint, keep: null}"
     fitted = run("fit", "job.yaml", checkpoint)
-    shutil.move("runs/version_0", "moved")
+    shutil.copytree("runs/version_0", "moved", ignore=shutil.ignore_patterns(".*"))
     before = curve("moved", "val/loss")
     loss = json.loads(run("test", "moved", "--json"))["test/loss"]
     assert f"{loss:.6g}" == re.search(r"val/loss +(\S+)", fitted)[1]
@@ -257,3 +259,11 @@ device = torch.device("cpu")
     state = torch.load(next(Path("runs").glob("*/checkpoints/*/state.pt")))
     assert state["optimized"]["b"]["groups"] == [["b.weight", "b.bias"]]
     assert "timedelta" in Path("runs/version_0/config.yaml").read_text()
+
+
+def test_a_resolver_of_ones_own_gives_the_run_and_its_record_the_same_value():
+    OmegaConf.register_resolver("tick", itertools.count(3).__next__, replace=True)
+    Path("job.yaml").write_text(YAML.replace("width: 8", "width: ${tick:}"))
+    run("fit", "job.yaml")
+    saved = yaml.safe_load(Path("runs/version_0/config.yaml").read_text())
+    assert (saved["width"], len(ev.load_weights("runs/version_0")["0.bias"])) == (3, 3)

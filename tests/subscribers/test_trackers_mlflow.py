@@ -172,3 +172,17 @@ def test_the_users_run_is_left_running(client, tmp_path, passed):
 def test_a_run_of_another_kind_is_refused():
     with pytest.raises(ev.ConfigurationError, match="an MLflow run or its id, got 3"):
         ev.MLflowLogger(run=3)
+
+
+def test_a_replay_makes_a_run_of_its_own_and_a_test_does_not_hide_a_failure():
+    failing = job(max_epochs=2)
+    at_step(failing, 3, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        failing.fit(batches(1, 2))
+    job().test(batches(7))
+    before = files_in("job")
+    ev.replay("job").feed(ev.MLflowLogger())
+    assert files_in("job") == before
+    assert [(run.info.status, curve(run, "test/loss")) for run in runs()] == [
+        ("FAILED", [(0, 7)])
+    ] * 2

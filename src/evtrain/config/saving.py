@@ -98,7 +98,7 @@ class Renderer:
         is_private = survey.reads_environment or (survey.is_computed and self._hides_computed)
         if not (is_private or survey.has_call):
             found = self._references.follow(node)
-            if not self._references.survey(found).has_call if is_container(found) else True:
+            if not (is_container(found) and self._references.survey(found).has_call):
                 if keys_in(value) and not has_own_resolver(value):
                     self.resolved[key_of(node)] = value
                 return self._value(

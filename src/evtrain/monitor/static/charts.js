@@ -12,7 +12,7 @@ function axes(xLabels) {
   });
   const width = (plot, labels) => 18 + 7 * Math.max(2, ...(labels ?? []).map((each) => each.length));
   return [
-    { ...shared(), size: 26, space: 64, values: xLabels },
+    { ...shared(), size: 26, space: 52, values: xLabels },
     { ...shared(), size: width, values: distinctLabels },
   ];
 }
