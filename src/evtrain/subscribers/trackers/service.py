@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import ClassVar
 
 from evtrain import events
-from evtrain.bus.routes import on
 from evtrain.subscribers.trackers.batching import BatchingTracker
 
 logger = logging.getLogger("evtrain")
