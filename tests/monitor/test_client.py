@@ -64,17 +64,28 @@ async def flaky_network(link, budgets):
     """A relay that cuts each connection after so many bytes of answer, mid-event as it comes."""
     port = int(re.search(r":(\d+)", link)[1])
 
+    relays = []  # the event loop alone does not keep a task alive
+
     async def relay(from_client, to_client):
         from_server, to_server = await asyncio.open_connection("127.0.0.1", port)
-        with contextlib.closing(to_client), contextlib.closing(to_server):
+        with contextlib.closing(to_server):
             to_server.write(await from_client.readuntil(b"\r\n\r\n"))
             left = budgets.pop(0) if budgets else 10**12
             while left and (data := await from_server.read(min(left, 65536))):
                 to_client.write(data)
                 left -= len(data)
 
-    async with await asyncio.start_server(relay, "127.0.0.1") as proxy:
-        yield link.replace(f":{port}", f":{proxy.sockets[0].getsockname()[1]}")
+    def accept(from_client, to_client):
+        relays.append(asyncio.create_task(relay(from_client, to_client)))
+        relays[-1].add_done_callback(lambda _: to_client.close())
+
+    async with await asyncio.start_server(accept, "127.0.0.1") as proxy:
+        try:
+            yield link.replace(f":{port}", f":{proxy.sockets[0].getsockname()[1]}")
+        finally:
+            for task in relays:
+                task.cancel()
+            await asyncio.gather(*relays, return_exceptions=True)
 
 
 async def test_a_client_joins_late_is_cut_off_rejoins_and_steers_the_run():
