@@ -227,16 +227,28 @@ def test_after_ctrl_c_the_same_trainer_goes_on():
     assert (trainer.fit(ones(5)).step, trainer.model.w) == (5, -5)
 
 
-def test_a_second_ctrl_c_leaves_afit_at_once():
-    source = """
+@pytest.mark.parametrize(
+    "again",
+    [
+        "ctrl_c()",
+        "asyncio.get_running_loop().call_soon(ctrl_c)",
+        "threading.Thread(target=ctrl_c).start()",
+        "ctrl_c(), asyncio.get_running_loop().call_soon(lambda: (ctrl_c(), signal.pause()))",
+    ],
+    ids=["in its task", "in a callback", "on another thread", "a third, as the loop is blocked"],
+)
+def test_a_second_ctrl_c_leaves_afit_at_once_wherever_it_lands(again):
+    source = f"""
+        def ctrl_c():
+            signal.raise_signal(signal.SIGINT)
+
         trainer = quiet(checkpoint=True)
         at_step(trainer, 2, lambda: (print("ready", flush=True), threading.Event().wait()))
         send = trainer.send
-        trainer.send = lambda command: (send(command), print("ready", flush=True))
+        trainer.send = lambda command: (send(command), {again})
         asyncio.run(trainer.afit(ones(5)))
     """
     with started(source) as process:
-        signal_group(process, signal.SIGINT)
         signal_group(process, signal.SIGINT)
         assert process.wait(WAIT_S) == -signal.SIGINT
 

@@ -5,7 +5,7 @@ import contextvars
 import logging
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -16,8 +16,11 @@ logger = logging.getLogger("evtrain")
 
 T = TypeVar("T")
 
+# A signal that comes just before a wait, or on another thread, does not end that wait.
+SIGNAL_POLL_S = 0.05
 
-async def completion(future: Future[Any]) -> None:
+
+async def completion(future: Future[Any], given_up: Callable[[], bool] | None = None) -> None:
     """Wait for `future` on whichever loop is running. Cancelling leaves the future alone."""
     if future.done():
         return
@@ -28,7 +31,9 @@ async def completion(future: Future[Any]) -> None:
             token.try_run_sync_soon(done.set)
 
     future.add_done_callback(wake)
-    await done.wait()
+    while not (done.is_set() or (given_up and given_up())):
+        with anyio.move_on_after(SIGNAL_POLL_S if given_up else None):
+            await done.wait()
 
 
 class Host(Protocol):
@@ -92,7 +97,7 @@ class EventLoopHost:
 
     def close(self, timeout_s: float) -> None:
         """Cancel what still runs. A handler that blocks the loop is left behind."""
-        if not self.closed:
+        with contextlib.suppress(InvalidStateError):
             self._closed.set_result(None)
         if self._thread is not None:
             self._thread.join(timeout_s)
@@ -104,7 +109,7 @@ async def run_beside_loop(
     """Do `work` on a thread of its own, lending it this loop.
 
     When cancelled, call `stop` and go on lending the loop until the work has ended, or
-    until the user is in a hurry to leave.
+    until the user is in a hurry to leave, which raises `KeyboardInterrupt`.
     """
     host, outcome = EventLoopHost(borrowed=True), Future[T]()
 
@@ -116,14 +121,19 @@ async def run_beside_loop(
         finally:
             host.close(0)
 
+    # As it ends, `asyncio.run` cancels every task, shield or not, and waits for them.
+    cancelled = anyio.get_cancelled_exc_class()
+
     async def lend() -> None:
-        # As it ends, `asyncio.run` cancels every task, shield or not, and waits for them.
+        while not (host.closed or hurried()):
+            with contextlib.suppress(cancelled):
+                await host.serve()
+
+    async def see_out() -> None:
         while not (outcome.done() or hurried()):
-            with contextlib.suppress(anyio.get_cancelled_exc_class()):
-                if not host.closed:
-                    await host.serve()
-                with anyio.CancelScope(shield=True):
-                    await completion(outcome)
+            with contextlib.suppress(cancelled), anyio.CancelScope(shield=True):
+                await completion(outcome, hurried)
+        host.close(0)
 
     thread = threading.Thread(
         target=contextvars.copy_context().run, args=(run,), name="evtrain-training", daemon=True
@@ -132,8 +142,9 @@ async def run_beside_loop(
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(lend)
+            tasks.start_soon(see_out)
             try:
-                await completion(outcome)
+                await completion(outcome, hurried)
             finally:
                 if not outcome.done():
                     stop()
@@ -144,4 +155,6 @@ async def run_beside_loop(
     finally:
         if outcome.done():
             thread.join()
+        if hurried():
+            raise KeyboardInterrupt from None
     return outcome.result()

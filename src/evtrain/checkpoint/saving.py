@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from evtrain.bus.aio import SIGNAL_POLL_S
 from evtrain.checkpoint import codec, contents
 from evtrain.checkpoint.format import Manifest, Score, saver_of
 from evtrain.checkpoint.places import MODEL, TRAINED
@@ -193,7 +194,8 @@ class Saving:
         self._snapshotter.prepares = False  # a save can overlap what is left of that with training
         if self._writer is not None:
             with self._session.stopwatch.during("checkpoints"):
-                self._writer.join()
+                while self._writer.is_alive():
+                    self._writer.join(SIGNAL_POLL_S)
 
     def save_if_changed(self) -> None:
         self._rehearsed = True

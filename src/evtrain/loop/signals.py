@@ -40,6 +40,7 @@ class Signals:
         self.received: int | None = None
         self.hurried = False  # by a second Ctrl-C
         self.saved = False  # from then on, nothing is gained by holding Ctrl-C back
+        self.blocks_caller = True
         self._send, self._holds = send, holds
         self.taken: set[int] = set()
         self._interrupted = False
@@ -52,7 +53,7 @@ class Signals:
     @contextlib.contextmanager
     def held(self, blocks_caller: bool) -> Iterator[None]:
         """Afterwards the signal takes its course: its earlier handler, or the exit."""
-        previous = {}
+        previous, self.blocks_caller = {}, blocks_caller
         with self._undo:
             if self._holds and threading.current_thread() is threading.main_thread():
                 for number in _STOPS:
@@ -61,6 +62,8 @@ class Signals:
                     if number in self.taken or (number == signal.SIGINT and callable(_own(number))):
                         previous[number] = self._claim(number)
             yield
+        if self.hurried:
+            raise KeyboardInterrupt
         if self.received is not None:
             if callable(handler := previous[self.received]):
                 handler(self.received, None)  # Ctrl-C's raises `KeyboardInterrupt`
@@ -127,9 +130,13 @@ def _handle(number: int, frame: FrameType | None) -> None:
         if not takers:  # as asyncio's, which cancels `afit` the first time and raises the second
             claim.previous(number, frame)
     except KeyboardInterrupt:
+        # Raised inside an event loop's own code, it can leave a task asleep for good. So `afit`
+        # raises it, unless it has had its chance already: something blocks that loop.
+        is_put_off = not any(each.blocks_caller or each.hurried for each in claim.holders)
         for holder in claim.holders:
             holder.hurried = True
-        raise
+        if not is_put_off:
+            raise
 
 
 def _after_fork() -> None:
