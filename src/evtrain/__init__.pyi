@@ -24,12 +24,14 @@ from .data.combined import CombinedDataset as CombinedDataset
 from .data.combined import CombinedLoader as CombinedLoader
 from .data.combined import CycleIterator as CycleIterator
 from .device.backends import Device as Device
+from .distributed.fsdp import FSDP2 as FSDP2
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigurationError as ConfigurationError
 from .errors import EvtrainError as EvtrainError
 from .errors import JournalError as JournalError
 from .errors import MonitorError as MonitorError
 from .errors import NonFiniteLossError as NonFiniteLossError
+from .errors import RankError as RankError
 from .errors import SubscriberError as SubscriberError
 from .events import AfterRun as AfterRun
 from .events import AfterTest as AfterTest

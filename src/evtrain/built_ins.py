@@ -1,6 +1,7 @@
 """What a trainer has by default, and the folder that they write to."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Collection
 from functools import partial
@@ -15,6 +16,8 @@ from evtrain.checkpoint.format import Saved
 from evtrain.checkpoint.options import Checkpoint
 from evtrain.checkpoint.restoring import Resumption
 from evtrain.device import rng
+from evtrain.distributed.ranks import Ask
+from evtrain.distributed.strategy import job_for
 from evtrain.errors import CheckpointError, ConfigurationError
 from evtrain.files import LOCK
 from evtrain.journal.writer import Journal
@@ -31,6 +34,7 @@ T = TypeVar("T")
 
 _CLAIM_WAIT_S = 0.2  # a monitor that looks at the lock holds it for an instant
 _KINDS = (ProgressBar, TensorBoardLogger, Checkpoint)
+_folders = itertools.count()  # the ranks make their trainers in the same order
 
 
 class FolderClaims(contextlib.ExitStack):
@@ -63,6 +67,9 @@ class BuiltIns:
         self._given: dict[type, Any] = {}
         self._folder = settings.log_dir, settings.default_root_dir
         self._claimed: Path | None = None
+        self._of_first_rank: Path | None = None  # a name with the time in it differs between ranks
+        self._strategy = settings.strategy
+        self._number = None if settings.strategy == "single" else next(_folders)
         self._default_logger: TensorBoardLogger | None = None
         self._logs = bool(logger)
         self._default_checkpoint = Checkpoint() if checkpoint else None
@@ -114,22 +121,33 @@ class BuiltIns:
 
     @property
     def log_dir(self) -> Path:
-        if TensorBoardLogger in self._given:
-            return Path(self._given[TensorBoardLogger].log_dir)
+        if self._of_first_rank is not None:
+            return self._of_first_rank
+        if (logger := self._given.get(TensorBoardLogger)) is not None:
+            if not logger.has_version:
+                logger.version = self._one_version(logger.root_dir, lambda: logger.version)
+            return Path(logger.log_dir)
         if self._claimed is None:
             fixed, root = self._folder[0], self._folder[1] / "runs"
-            self._claimed = fixed or root / f"version_{claim_version(root)}"
+            claim = partial(claim_version, root)
+            self._claimed = fixed or root / f"version_{self._one_version(root, claim)}"
         return self._claimed
+
+    def _one_version(self, root: Path, claim: Callable[[], int]) -> int:
+        """For the whole job, whichever of its ranks looks first."""
+        job = job_for(self._strategy)
+        return int(job.once(f"folder/{self._number}/{root}", claim)) if job else claim()
 
     def configure(self, settings: Settings, overridden: Collection[str]) -> None:
         """Follow one call's settings. A folder that it names is kept for later calls."""
         self._default_bar.refresh_rate = ProgressBar(
             settings.progress_bar_refresh_rate
         ).refresh_rate
-        folder = settings.log_dir, settings.default_root_dir
+        self._strategy, folder = settings.strategy, (settings.log_dir, settings.default_root_dir)
         if ("log_dir" in overridden or "default_root_dir" in overridden) and folder != self._folder:
             self._check_one_folder(settings.log_dir)
             self._folder, self._claimed, self._default_logger = folder, None, None
+            self._of_first_rank = None
 
     def checkpoint_directory(self) -> Path | None:
         """`None` where it would be in a `version_N` that is yet to be claimed."""
@@ -137,7 +155,7 @@ class BuiltIns:
             return self.checkpoint.directory
         logger = self._given.get(TensorBoardLogger)
         is_settled = logger.has_version if logger else self._claimed or self._folder[0]
-        return self.log_dir / "checkpoints" if is_settled else None
+        return self.log_dir / "checkpoints" if is_settled or self._of_first_rank else None
 
     def is_past(self, step: int) -> bool:
         """Whether the run's own folder has a checkpoint from after `step`."""
@@ -173,13 +191,25 @@ class BuiltIns:
         if session.settings.fast_dev_run:
             _logger.warning("fast_dev_run does not resume.")
             return None
-        load, directory = partial(Resumption, session, without), self.checkpoint_directory()
+        loaded: list[Resumption] = []
+
+        def load(saved: Saved) -> None:
+            loaded[:] = [Resumption(session, without, saved)]
+
+        # Rank 0 chooses, and falls back if any rank finds its own files damaged.
+        is_found = session.ranks.led(
+            partial(self._find, session.run, claims, resume), load, "resuming"
+        )
+        return loaded[0] if is_found else None
+
+    def _find(self, run: Run, claims: FolderClaims, resume: Any, load: Ask) -> object:
+        directory = self.checkpoint_directory()
         found = places.listing(directory) if directory else []
         if directory and found and self.checkpoint:  # before reading: a live run removes old ones
             self._claim_folders(claims, saves=True)
             found = places.listing(directory)
         if resume != "auto":
-            return self.read(resume, session.run, load)
+            return self.read(resume, run, load)
         if directory is None:
             _logger.warning('resume="auto" starts afresh each time unless log_dir is fixed.')
         return reading.newest_whole(found, load) if found else None
@@ -200,25 +230,42 @@ class BuiltIns:
                 "write nothing with logger=False, checkpoint=False and journal=False."
             ) from error
 
+    def _claim_if_written(
+        self, settings: Settings, claims: FolderClaims, saves: bool
+    ) -> tuple[Path | None, Path | None]:
+        """The run's folder and that of its checkpoints, unless nothing goes there."""
+        logs = self._logs or TensorBoardLogger in self._given
+        if settings.fast_dev_run or not (logs or saves or settings.journal):
+            return None, None
+        self._claim_folders(claims, saves)
+        return self.log_dir, self.checkpoint_directory()
+
     def attach(
         self, session: Session, claims: FolderClaims, resumption: Resumption | None
     ) -> tuple[list[Subscription], Path | None]:
         """The subscriptions for one run, and the folder that it writes to, if any."""
-        logger = log_dir = journal = None
+        logger = journal = None
         settings, run, bus = session.settings, session.run, session.bus
         checkpoint = self.checkpoint if session.verb == "fit" else None
-        logs = self._logs or TensorBoardLogger in self._given
-        if (logs or checkpoint or settings.journal) and not settings.fast_dev_run:
-            self._claim_folders(claims, saves=checkpoint is not None)
-            log_dir, logger = self.log_dir, self.logger
+        claim = partial(self._claim_if_written, settings, claims, checkpoint is not None)
+        log_dir, directory = session.ranks.on_first(claim, "claiming the run's folder")
+        if log_dir and run.rank:
+            self._of_first_rank = log_dir
+        elif log_dir:
+            logger = self.logger
             if self.journal is not None:
                 self.journal.try_to_complete()
             journal = Journal(log_dir, session.verb) if settings.journal else None
-        if checkpoint and log_dir and (directory := self.checkpoint_directory()):
+        if checkpoint and directory:
             checkpoint.attach(session, directory, resumption)
         elif resumption:
             resumption.apply()
-        if logger and logger.logs_graph and session.verb == "fit" and not run.iter:
+        if (
+            logger
+            and logger.logs_graph
+            and session.verb == "fit"
+            and not (run.iter or session.sharding)
+        ):
             model = run.model
             with rng.forked(run.generators()):
                 example = session.device.move(getattr(model, "example_input_array", None))

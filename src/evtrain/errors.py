@@ -44,6 +44,17 @@ class SubscriberError(EvtrainError):
     """A subscriber failed where that counts: it is `critical`, or was fed a replay."""
 
 
+class RankError(EvtrainError):
+    """Another rank of the job has failed or is gone. `trace` is its traceback."""
+
+    def __init__(self, rank: int, what: str, trace: str = "") -> None:
+        super().__init__(rank, what, trace)
+        self.rank, self.what, self.trace = rank, what, trace
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} {self.what}"
+
+
 def closest(name: object, known: Iterable[object], cutoff: float = 0.6) -> str:
     """A question to add to a sentence, or nothing."""
     close = difflib.get_close_matches(str(name), sorted(map(str, known)), n=1, cutoff=cutoff)

@@ -213,7 +213,7 @@ class Experiment:
 
     def _record(self, event: BeforeRun, run: object) -> None:
         """Once the folder is the run's own. A config that a resume has changed is kept too."""
-        if event.verb != "fit" or event.log_dir is None:
+        if event.verb != "fit" or event.log_dir is None or event.rank:
             return
         path = Path(event.log_dir, CONFIG_FILE)
         text = text_of(self._rendered, path.parent)

@@ -22,6 +22,7 @@ from evtrain.bus.routes import Handler, Route, check_inline, interest
 from evtrain.bus.stream import EventStream, Resumable
 from evtrain.bus.subscriber import (
     DEFAULT_CAPACITY,
+    OnRanks,
     Overflow,
     Subscriber,
     SubscriberStats,
@@ -32,6 +33,8 @@ from evtrain.checkpoint.reading import weights_to_use
 from evtrain.checkpoint.restoring import Part, check_model, load_model, parts_left_out
 from evtrain.commands import Command, Stop
 from evtrain.device.backends import select_device
+from evtrain.distributed.fsdp import sharding_of
+from evtrain.distributed.strategy import check_alike, job_for, local_rank
 from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.events import UNRECORDED, Event, Status, Timing, Verb
 from evtrain.journal.replay import Selection
@@ -65,6 +68,7 @@ class _Resume(NamedTuple):
     without: set[str]
 
 
+_WHEN_TO_SAVE = "monitor", "mode", "keep", "every_n_steps"
 _AFRESH = _Resume(None, set())
 
 
@@ -172,6 +176,7 @@ class Trainer:
         overflow: Overflow = "spill",
         critical: bool = False,
         process: bool = False,
+        ranks: OnRanks = 0,
     ) -> Callable[[Handler], Handler]:
         """Subscribe the decorated `f(event)`, plain or `async def`, with a mailbox of its own."""
         wanted = interest(types, every_n_steps)
@@ -185,6 +190,7 @@ class Trainer:
                     overflow=overflow,
                     critical=critical,
                     process=process,
+                    ranks=ranks,
                 )
             )
             return handler
@@ -300,7 +306,9 @@ class Trainer:
         """
         self._take_turn("load")
         try:
-            saved, weights = self._built_ins.read(checkpoint, self._run, weights_to_use)
+            sharding = sharding_of(self.model)
+            read = partial(weights_to_use, mesh=sharding.mesh if sharding else None)
+            saved, weights = self._built_ins.read(checkpoint, self._run, read)
             check_model(self.model, saved, weights)
             if self.checkpoint is not None:
                 self.checkpoint.check_base(self._run, saved, weights)
@@ -393,17 +401,21 @@ class Trainer:
         self._bus.open()
         with self._setting_up():
             settings = self.settings.overridden(overrides).resolved()
-            device = select_device(settings.device, self.model)  # notes the caller's stream
+            job = job_for(settings.strategy)
+            # It notes the caller's stream.
+            device = select_device(settings.device, self.model, local_rank(job))
             self._built_ins.configure(settings, overrides.keys())
             run = Run(self.model) if settings.fast_dev_run else self._run
-            return Session(verb, run, settings, device, self._bus, self._hooks)
+            return Session(verb, run, settings, device, self._bus, self._hooks, job)
 
     def _execute(self, session: Session, plan: _Plan[T], resume: _Resume, host: EventLoopHost) -> T:
         run, values = session.run, list[T]()
         with contextlib.ExitStack() as scope:
             with self._setting_up():
                 scope.enter_context(session.device.activate())
-                session.prepare()
+                scope.enter_context(session.in_job())
+                self._check_alike(session, resume)
+                session.prepare(run.optimizers.values() or self._recipe.built())
                 if session.settings.fast_dev_run:
                     scope.enter_context(self._recipe.preserved())
                 claims = scope.enter_context(FolderClaims())
@@ -442,9 +454,17 @@ class Trainer:
             finally:
                 claims.close()
                 self._busy.release()
-        if session.error is not None:
-            raise session.error
+            if session.error is not None:
+                raise session.error
         return values[0]
+
+    def _check_alike(self, session: Session, resume: _Resume) -> None:
+        """Ranks that differ in any of these would wait for each other at different places."""
+        if session.job is not None:
+            saves = self.checkpoint and [getattr(self.checkpoint, name) for name in _WHEN_TO_SAVE]
+            facts = {"the verb": session.verb, "the step": session.run.step, "checkpoint": saves}
+            facts |= {"resume": resume.source is not None, **session.settings.shared()}
+            check_alike(session.ranks, facts)
 
     def _standing(self, session: Session) -> tuple[Counters, bool]:
         """The counters that events carry, and whether it validates weights from the run's past."""
@@ -455,7 +475,7 @@ class Trainer:
 
     def _print_summary(self, session: Session) -> None:
         shows = self.progress_bar is not None and not session.settings.fast_dev_run
-        if shows and session.stopwatch.steps and session.error is None:
+        if shows and session.stopwatch.steps and session.error is None and not session.run.rank:
             with contextlib.suppress(OSError, ValueError):  # a closed stream must not fail the fit
                 print(self._last_result().summary(), file=sys.stderr)
 

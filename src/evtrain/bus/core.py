@@ -58,7 +58,7 @@ class Bus:
         self.counters: Counters = SimpleNamespace(epoch=0, iter=0, step=0)
         self.delivery: Delivery | None = None
         self.subscriptions: list[Subscription] = []
-        self.seq = 0
+        self.seq = self.rank = 0
         self.ended = False  # from a run's `AfterRun` until the next is claimed
         self.wake = threading.Event()
         # Reentrant, because a signal handler may publish. It keeps the FIFO in `seq` order.
@@ -202,6 +202,7 @@ class Bus:
         return {
             "seq": self.seq,
             "time": time.time(),
+            "rank": self.rank,
             "epoch": counters.epoch,
             "iter": counters.iter,
             "step": counters.step,

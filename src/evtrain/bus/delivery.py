@@ -87,6 +87,8 @@ class Delivery:
     def add(self, subscription: Subscription) -> None:
         if subscription.keeps_record and self.announced.get("fast_dev_run"):
             return
+        if subscription.ranks is not None and self.bus.rank not in subscription.ranks:
+            return
         kind = ProcessActor if subscription.process else Actor
         actor = kind(Mailbox(subscription, self.bus.seq), self)
         if subscription.keeps_record and self._has_begun:

@@ -1,6 +1,6 @@
 """What a user tells the bus about an observer."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from evtrain.bus.delivery import Delivery
 
 Overflow = Literal["spill", "drop_oldest", "block"]
+OnRanks = Literal["all"] | int | Collection[int]
 DEFAULT_CAPACITY = 4096
 BUILT_IN_PATIENCE_S = 0.1
 
@@ -27,6 +28,7 @@ class Subscriber:
     overflow: Overflow = "spill"
     critical: bool = False
     process: bool = False
+    ranks: OnRanks = 0
     patience_s: float = 0.0
     precedes_checkpoints: bool = False
     keeps_record: bool = False
@@ -71,7 +73,13 @@ class Subscription:
         overflow: Overflow = "spill",
         critical: bool = False,
         process: bool = False,
+        ranks: OnRanks = 0,
     ) -> None:
+        listed = list(ranks) if isinstance(ranks, Collection) else [ranks]
+        if ranks != "all" and not all(type(each) is int and each >= 0 for each in listed):
+            raise ConfigurationError(
+                f'ranks of {name} must be "all", a rank or a list of them, got {ranks!r}.'
+            )
         if type(capacity) is not int or capacity < 1:
             raise ConfigurationError(f"capacity of {name} must be 1 or more, got {capacity!r}.")
         if overflow not in get_args(Overflow):
@@ -84,6 +92,7 @@ class Subscription:
         self.overflow = overflow
         self.critical = critical
         self.process = process
+        self.ranks = None if ranks == "all" else set(listed)
         options = owner if isinstance(owner, Subscriber) else Subscriber
         self.patience_s = options.patience_s
         self.precedes_checkpoints = options.precedes_checkpoints
@@ -110,4 +119,5 @@ class Subscription:
             subscriber.overflow,
             subscriber.critical,
             subscriber.process,
+            subscriber.ranks,
         )

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evtrain.device.shards import is_sharded
 from evtrain.errors import CheckpointError
 from evtrain.values import MAX_NESTING
 
@@ -100,7 +101,8 @@ def _refusal(path: tuple[Any, ...], problem: str) -> CheckpointError:
 
 def on_device(leaf: Any) -> Any:
     """Marks a tensor that has to come back on the accelerator."""
-    return {TAG: "device", "tensor": leaf} if isinstance(leaf, Tensor) and not leaf.is_cpu else leaf
+    is_there = isinstance(leaf, Tensor) and not (leaf.is_cpu or is_sharded(leaf))
+    return {TAG: "device", "tensor": leaf} if is_there else leaf
 
 
 def decode(value: Any, device: torch.device) -> Any:

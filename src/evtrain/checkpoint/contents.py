@@ -8,15 +8,21 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from evtrain.checkpoint import shards
 from evtrain.checkpoint.codec import on_device
 from evtrain.checkpoint.places import MODEL, STATE, TRAINED
 from evtrain.checkpoint.schedulers import scheduler_state
 from evtrain.checkpoint.selection import Selection
+from evtrain.device.shards import local
 from evtrain.device.tensors import map_leaves
 from evtrain.loop.gradients import parameters
 from evtrain.loop.run import Run
 from evtrain.loop.session import Session
 from evtrain.loop.weights import live_state
+
+# The keys of the state that differ between ranks. Rank 0 writes the others' under `RANKS`.
+PER_RANK = "tally", "metric_objects", "random", "data", "overfit_start"
+RANKS = "ranks"
 
 
 class Contents(NamedTuple):
@@ -51,7 +57,11 @@ def gather(session: Session, selection: Selection | None) -> Contents:
         "hooks": hooks if run.device.type == "cpu" else map_leaves(hooks, on_device),
     }
     files = {MODEL: model, **({TRAINED: trained} if trained else {}), STATE: state}
-    patient = {id(each) for each in (*optimizer_tensors(optimizers), *averages.values())}
+    files, pieces = shards.split(files, run.rank) if session.sharding else (files, {})
+    if run.rank:
+        files = {RANKS: {key: state[key] for key in PER_RANK if key in state}}
+    files |= pieces
+    patient = {id(local(each)) for each in (*optimizer_tensors(optimizers), *averages.values())}
     return Contents(files, [name for name in live if name not in model], patient)
 
 

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -17,7 +17,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from evtrain.checkpoint import codec
-from evtrain.checkpoint.places import MANIFEST, MODEL, STATE, TRAINED, is_local
+from evtrain.checkpoint.places import MANIFEST, MODEL, STATE, is_data_file, is_local
 from evtrain.errors import CheckpointError, DamagedCheckpointError, describe
 from evtrain.loop.monitor import Mode, rank
 from evtrain.values import Float
@@ -51,6 +51,7 @@ class Manifest(BaseModel):
     epoch: int
     iter: int
     step: int
+    world_size: int = 1
     seq: int = 0  # of the last event before the snapshot
     metrics: dict[str, Float]
     score: Score | None = None
@@ -58,6 +59,10 @@ class Manifest(BaseModel):
     left_out: list[str] = []
     files: dict[str, FileEntry] = {}
     sha256: str = ""
+
+    @property
+    def weights(self) -> list[FileEntry]:
+        return [entry for name, entry in sorted(self.files.items()) if name.startswith("model")]
 
 
 def _checksum(fields: dict[str, Any]) -> str:
@@ -104,6 +109,12 @@ def write(path: Path, writer: Writer, abandoned: threading.Event) -> FileEntry:
             file.flush()
             os.fsync(file.fileno())
     return FileEntry(bytes=hashing.size, sha256=hashing.hash.hexdigest())
+
+
+def write_all(
+    writers: Mapping[str, Writer], abandoned: threading.Event, folder: Path
+) -> dict[str, FileEntry]:
+    return {name: write(folder / name, each, abandoned) for name, each in writers.items()}
 
 
 def seal(folder: Path, manifest: Manifest, abandoned: threading.Event) -> Manifest:
@@ -161,7 +172,9 @@ class Saved:
         with contextlib.suppress(ValidationError):
             if fields.get("sha256") == _checksum(fields):
                 manifest = Manifest.model_validate(fields)
-                if {MODEL, STATE} <= manifest.files.keys() <= {MODEL, TRAINED, STATE}:
+                if {MODEL, STATE} <= manifest.files.keys() and all(
+                    map(is_data_file, manifest.files)
+                ):
                     return cls(path, manifest)
         raise _damage(path, f"{MANIFEST} does not match its checksum")
 

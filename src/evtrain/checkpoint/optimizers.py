@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from evtrain.checkpoint.contents import name_parameters
+from evtrain.device.shards import is_sharded, laid_out_like
 from evtrain.errors import CheckpointError, describe, some
 from evtrain.loop.run import Run
 from evtrain.loop.weights import live_state
@@ -124,5 +125,11 @@ def _load(
                 state = optimizer.state[parameter]
                 for key, value in values.items():
                     own = state.get(key)
-                    if type(value) is Tensor and type(own) is Tensor and own.dtype != value.dtype:
+                    if _is_plain(value) and _is_plain(own) and own.dtype != value.dtype:
                         state[key] = value.to(own.device)
+            if is_sharded(parameter) and isinstance(state := optimizer.state.get(parameter), dict):
+                state.update({key: laid_out_like(x, parameter) for key, x in state.items()})
+
+
+def _is_plain(value: Any) -> TypeGuard[Tensor]:
+    return type(value) is Tensor or is_sharded(value)

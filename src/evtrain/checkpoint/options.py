@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from evtrain.checkpoint.restoring import Resumption
 from evtrain.checkpoint.saving import Saving
 from evtrain.checkpoint.selection import Selection, parse_include
 from evtrain.checkpoint.shelf import Shelf
+from evtrain.distributed.ranks import Ask
 from evtrain.errors import ConfigurationError
 from evtrain.loop.monitor import Mode, Monitor, check_mode
 from evtrain.loop.run import Run
@@ -82,20 +84,33 @@ class Checkpoint:
 
     def attach(self, session: Session, directory: Path, resumption: Resumption | None) -> None:
         """Become the saver of one fit. The resumption is applied once nothing can refuse it."""
-        run, shelf = session.run, self.shelves.get(session.run)
+        run, ranks, shelf = session.run, session.ranks, self.shelves.get(session.run)
         if self.ranking:
             self.ranking.check_stage(session)
         if self._includes is not None and run not in self._selections:
             self._selections[run] = Selection(self._includes, live_state(run.model))
         if resumption or not shelf or shelf.directory != directory:
             origin = resumption.saved if resumption else None
-            shelf = Shelf(directory, self.keep, self.ranking, origin)
-            places.check_writable(directory)
+            make = partial(self._new_shelf, directory, origin)
+            shelf = ranks.led(make, partial(_check_seen, session), "the checkpoints' folder")
             if resumption:
                 self.check_base(run, resumption.saved, resumption.weights)
                 resumption.apply()
-                shelf.open()
+                ranks.on_first(shelf.open, "resuming")
             if resumption or not run.iter:
                 shelf.revision = run.revision
         self._shelf = self.shelves[run] = shelf
         session.control.saver = Saving(self, session, shelf, self._selections.get(run))
+
+    def _new_shelf(self, directory: Path, origin: Saved | None, ask: Ask) -> Shelf:
+        shelf = Shelf(directory, self.keep, self.ranking, origin)
+        places.check_writable(directory, ask)
+        return shelf
+
+
+def _check_seen(session: Session, probe: Path) -> None:
+    if session.sharding and probe not in places.children(probe.parent):
+        raise ConfigurationError(
+            f"Rank {session.run.rank} does not see rank 0's {probe.parent}. With FSDP2 every rank "
+            "writes there: use a shared folder, or a URL as ev.Checkpoint(directory=...)."
+        )

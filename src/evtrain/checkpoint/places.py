@@ -12,7 +12,7 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ SET_ASIDE = "set-aside"
 
 _LITTER = (".DS_Store", "._", ".nfs")  # left by file systems, not by people
 _NAME = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
+_FILE = re.compile(r"trained\.pt|(model|state)(-\d+)?\.pt")
 _LEFTOVER = re.compile(r"\.step-[\d.]+(-\w+)?\.(partial|old)")
 
 
@@ -50,6 +51,15 @@ def locate(where: Any) -> Path:
 
 def is_local(path: Path) -> bool:
     return not isinstance(path, UPath)
+
+
+def piece_of(file: str, rank: int) -> str:
+    """The file that holds one rank's pieces of the sharded tensors in `file`."""
+    return file.replace(".", f"-{rank:05d}.")
+
+
+def is_data_file(name: str) -> bool:
+    return _FILE.fullmatch(name) is not None
 
 
 def name_for(step: int, revision: int = 0) -> str:
@@ -94,12 +104,16 @@ def listing(directory: Path) -> list[Path]:
     return sorted((path for path in found if _NAME.fullmatch(path.name)), key=order)
 
 
-def check_writable(directory: Path) -> None:
+def check_writable(directory: Path, check_seen: Callable[[Path], object]) -> None:
     """Better to fail now than at the first save."""
     with reaching(directory):
         _make(directory)
-        (directory / ".probe").write_bytes(b"evtrain")
-        (directory / ".probe").unlink()
+        probe = directory / f".probe-{uuid.uuid4().hex[:8]}"
+        probe.write_bytes(b"evtrain")
+        try:
+            check_seen(probe)
+        finally:
+            probe.unlink()
 
 
 def _make(folder: Path) -> None:
@@ -204,4 +218,4 @@ def make_ready(directory: Path, committed: set[str]) -> None:
 
 def _is_ours(folder: Path) -> bool:
     names = {file.name for file in children(folder) if not file.name.startswith(_LITTER)}
-    return names <= {MANIFEST, MODEL, TRAINED, STATE}
+    return all(map(is_data_file, names - {MANIFEST}))

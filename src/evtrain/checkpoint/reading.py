@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from evtrain.checkpoint import places
+from evtrain.checkpoint import places, shards
 from evtrain.checkpoint.format import Saved
 from evtrain.checkpoint.places import MANIFEST, MODEL, TRAINED
 from evtrain.errors import CheckpointError, DamagedCheckpointError
@@ -26,10 +26,11 @@ def load_weights(path: str | os.PathLike[str], *, best: bool = False) -> dict[st
     return read(places.locate(path), weights_to_use, best)[1]
 
 
-def weights_to_use(saved: Saved) -> tuple[Saved, dict[str, Any]]:
-    weights = saved.load(MODEL)
-    if saved.manifest.left_out:  # the rest of `trained.pt` would only be overridden
-        weights.update({n: x for n, x in saved.load(TRAINED).items() if n not in weights})
+def weights_to_use(saved: Saved, mesh: Any = None) -> tuple[Saved, dict[str, Any]]:
+    # Unless something is left out, all of `trained.pt` would only be overridden.
+    files = shards.load(saved, [MODEL, TRAINED] if saved.manifest.left_out else [MODEL], mesh)
+    weights = files[MODEL]
+    weights.update({n: x for n, x in files.get(TRAINED, {}).items() if n not in weights})
     return saved, weights
 
 

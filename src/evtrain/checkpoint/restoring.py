@@ -12,16 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from evtrain.checkpoint.contents import name_parameters
+from evtrain.checkpoint import shards
+from evtrain.checkpoint.contents import RANKS, name_parameters
 from evtrain.checkpoint.format import Saved
 from evtrain.checkpoint.optimizers import check_optimizers, load_optimizers
 from evtrain.checkpoint.places import MODEL, STATE, TRAINED
 from evtrain.checkpoint.schedulers import load_scheduler, scheduler_state
 from evtrain.device import rng
+from evtrain.device.shards import laid_out_like
+from evtrain.distributed.strategy import draw_apart
 from evtrain.errors import CheckpointError, ConfigurationError, describe, some, suggest
 from evtrain.events import BeforeRun, BeforeTrain, BeforeTrainEpoch
 from evtrain.loop.session import Session
 from evtrain.loop.weights import live_state, own_state, plain_naming
+from evtrain.metrics.means import Means
 
 logger = logging.getLogger("evtrain")
 
@@ -61,7 +65,7 @@ def load_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> No
     versions = getattr(weights, "_metadata", {})
 
     def load(source: Mapping[str, Any], names: list[str]) -> None:
-        state: Any = OrderedDict((name, source[plain(name)]) for name in names)
+        state: Any = OrderedDict((n, laid_out_like(source[plain(n)], live[n])) for n in names)
         own = getattr(live, "_metadata", {}).items()
         state._metadata = {name: versions.get(plain(name), version) for name, version in own}
         model.load_state_dict(state, strict=False)
@@ -82,15 +86,34 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
+def _own_part(state: dict[str, Any], rank: int, is_resized: bool) -> dict[str, Any]:
+    """On another number of ranks, the first carries on the epoch's sums of all."""
+    others = state.pop(RANKS, [])
+    if not is_resized:
+        return state | {"metric_objects": {}} | others[rank - 1] if rank else state
+    parts = [] if rank else [state, *others]
+    objects = [part["metric_objects"] for part in parts if "metric_objects" in part]
+    joined: dict[str, list[Any]] = {}
+    for name, states in (pair for each in objects for pair in each["states"].items()):
+        joined.setdefault(name, []).extend(states)
+    return state | {
+        "tally": state["tally"] | {"means": Means.joined(x["tally"]["means"] for x in parts).sums},
+        "metric_objects": objects[0] | {"states": joined} if objects else {},
+    }
+
+
 class Resumption:
     """Making one reads and verifies the files. `apply` changes the run."""
 
     def __init__(self, session: Session, without: set[str], saved: Saved) -> None:
         self.saved = saved
         self._session, self._run, self._without = session, session.run, without
-        self.weights = saved.load(MODEL)
-        self.weights.update(saved.load(TRAINED))
-        self._state = saved.load(STATE, session.run.device)
+        mesh = session.sharding.mesh if session.sharding else None
+        self.weights, trained = shards.load(saved, [MODEL, TRAINED], mesh).values()
+        self.weights.update(trained)
+        self._is_resized = saved.manifest.world_size != session.ranks.size
+        state = shards.load(saved, [STATE], mesh, session.run.device)[STATE]
+        self._state = _own_part(state, session.ranks.rank, self._is_resized)
         self._reapplies = False
 
     @property
@@ -117,6 +140,7 @@ class Resumption:
         self._reapplies = any(hooks.table[x] for x in (BeforeRun, BeforeTrain, BeforeTrainEpoch))
         self._load_objects(copy.deepcopy(state) if self._reapplies else state, not self._reapplies)
         vars(run).update(state["counters"], overfit_start=state["overfit_start"], seeded=True)
+        run.terms = state.get("terms", {})
         run.latest.clear()
         run.latest.update(self.saved.manifest.metrics)
         run.tally.load_state_dict(state["tally"])
@@ -126,6 +150,12 @@ class Resumption:
             run.scaling.load_state_dict(state["scalers"])
         if "hooks" not in self._without and (unused := [*state["hooks"].keys() - hooks.stateful()]):
             logger.warning("This trainer has no hook for the saved state of %s.", some(unused))
+        if self._is_resized:
+            logger.warning(
+                "%s was saved by %d ranks, and this job has %d. It goes on from the same point in "
+                "the data, but not with the random numbers of an unbroken run.",
+                *(self.origin, self.saved.manifest.world_size, run.world_size),
+            )
         logger.info("Resuming from %s at step %d.", self.origin, run.step)
 
     def reinstate(self) -> None:
@@ -134,6 +164,8 @@ class Resumption:
             self._load_objects(state, final=True)
         run.switches.load_state_dict(state["switches"])
         rng.restore(run.generators(), state["random"])
+        if self._is_resized:
+            draw_apart(self._session.ranks, run.device)
         self.weights = self._state = {}
 
     def _check(self) -> None:

@@ -1,9 +1,11 @@
 """The hand-over from the training thread, which snapshots, to the writer."""
 
+import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -15,12 +17,14 @@ from torch.nn.parameter import is_lazy
 
 from evtrain.bus.aio import SIGNAL_POLL_S
 from evtrain.checkpoint import codec, contents
-from evtrain.checkpoint.format import Manifest, Score, saver_of
-from evtrain.checkpoint.places import MODEL, TRAINED
+from evtrain.checkpoint.format import FileEntry, Manifest, Score, saver_of, write_all
+from evtrain.checkpoint.places import MODEL, STATE, TRAINED, piece_of
 from evtrain.checkpoint.selection import Selection
 from evtrain.checkpoint.shelf import Shelf
 from evtrain.checkpoint.snapshot import Snapshot, Snapshotter
 from evtrain.device.backends import Fence
+from evtrain.device.shards import local
+from evtrain.distributed.ranks import ALONE, Ask, is_broken_link
 from evtrain.errors import CheckpointError, describe
 from evtrain.events import CheckpointSaved
 from evtrain.loop.monitor import Monitor
@@ -44,6 +48,7 @@ class Saving:
         self._epoch, self._validations = session.run.epoch, session.run.validations
         self._options, self._shelf = options, shelf
         self._session, self._run, self._selection = session, session.run, selection
+        self._writers = session.job.writers if session.job else ALONE
         self._guards: list[Any] = []
         self._snapshotter = Snapshotter(session.device)
         self._writer: threading.Thread | None = None
@@ -53,12 +58,18 @@ class Saving:
         # A finite loss can have a NaN gradient. What begins as infinite (a mask) is no concern.
         weights = live_state(self._run.model).items()
         parameters = ((name, x) for name, x in weights if isinstance(x, torch.nn.Parameter))
-        shelf.once_finite |= {name for name, p in parameters if is_lazy(p) or _is_finite(p)}
+        shelf.once_finite |= {name for name, p in parameters if is_lazy(p) or _is_finite(local(p))}
 
     def _plan_next(self) -> None:
         steps, minutes = self._options.every_n_steps, self._options.every_minutes
         self._next_step = math.inf if steps is None else (self._run.step // steps + 1) * steps
         self._next_time = math.inf if minutes is None else time.monotonic() + 60 * minutes
+
+    def is_due(self) -> bool:
+        return self._run.step >= self._next_step
+
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= self._next_time
 
     def save_if_due(self) -> None:
         run = self._run
@@ -67,7 +78,8 @@ class Saving:
             if epoch_ended or score is not None:
                 self._save(score)
                 return
-        if run.step >= self._next_step or time.monotonic() >= self._next_time:
+        # Several ranks have several clocks, so they agree on that in a meeting.
+        if run.step >= self._next_step or (run.world_size == 1 and self.is_overdue()):
             self._save(None)
         elif not self._rehearsed:
             self._prepare()
@@ -115,7 +127,7 @@ class Saving:
         session.control.read_clock()
         live = contents.gather(session, self._selection)
         counters: Any = {"epoch": run.epoch, "iter": run.iter, "step": run.step}
-        counters["seq"] = session.bus.seq
+        counters |= {"seq": session.bus.seq, "world_size": run.world_size}
         manifest = Manifest(**counters, metrics=run.latest, score=score, left_out=live.left_out)
         snapshot = self._snapshotter.take(live.files, live.patient)
         fence = session.device.fence()
@@ -165,30 +177,59 @@ class Saving:
     def _write(
         self, manifest: Manifest, snapshot: Snapshot, fence: Fence, revision: tuple[int, ...]
     ) -> Path:
-        bus, shelf, files = self._session.bus, self._shelf, snapshot.contents
-        try:
-            snapshot.wait()
-            fence.synchronize()
-            for weights in (files[MODEL], files.get(TRAINED, {})):
-                for name in sorted(shelf.once_finite & weights.keys()):
-                    if not _is_finite(weights[name]):
-                        raise CheckpointError(
-                            f"{name} is no longer finite at step {manifest.step}, which is not "
-                            "saved. Lower the learning rate, or look for a NaN gradient."
-                        )
-            if bus.delivery is not None:  # or a kill could leave a gap in the curves
-                bus.delivery.wait_for(lambda each: each.precedes_checkpoints)
-            writers = {name: saver_of(content) for name, content in files.items()}
-            path = shelf.add(manifest, writers, self._abandoned)
-        except CheckpointError:
-            raise
-        except Exception as error:
-            where = f"step {manifest.step} in {shelf.directory}"
-            raise CheckpointError(f"Could not save {where}. {describe(error)}") from error
+        bus, shelf, writers = self._session.bus, self._shelf, self._writers
+        files = snapshot.contents
+
+        def check() -> None:
+            with self._failing(manifest):
+                snapshot.wait()
+                fence.synchronize()
+                self._check_finite(files, manifest.step)
+
+        def write_own(folder: Path) -> dict[str, FileEntry]:
+            with self._failing(manifest):
+                savers = {name: saver_of(content) for name, content in files.items()}
+                return write_all(savers, self._abandoned, folder)
+
+        def lead(ask: Ask) -> Any:
+            with self._failing(manifest):
+                if bus.delivery is not None:  # or a kill could leave a gap in the curves
+                    bus.delivery.wait_for(lambda each: each.precedes_checkpoints)
+                shelf.add(manifest, lambda at: dict(ChainMap(*ask(at))), self._abandoned)
+            return shelf.standing()
+
+        writers.everywhere(check, "a save")
+        if others := writers.collect(files.pop(contents.RANKS, None))[1:]:
+            files[STATE][contents.RANKS] = others
+        path, best = writers.led(lead, write_own, "a save")
+        if writers.rank:
+            shelf.follow(path, best)
         shelf.revision = revision
         counters = manifest.model_dump(include={"epoch", "iter", "step"})
         bus.emit(CheckpointSaved, {"path": str(path), "best": path == shelf.best, **counters})
-        return path
+        return path  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def _failing(self, manifest: Manifest) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, CheckpointError) or is_broken_link(error):
+                raise
+            where = f"step {manifest.step} in {self._shelf.directory}"
+            where += f", on rank {self._run.rank}" if self._run.rank else ""
+            raise CheckpointError(f"Could not save {where}. {describe(error)}") from error
+
+    def _check_finite(self, files: dict[str, Any], step: int) -> None:
+        pieces = files.get(piece_of(MODEL, self._run.rank), {})
+        for file in (MODEL, TRAINED):
+            for name in sorted(self._shelf.once_finite):
+                piece = pieces.get(f"{file}/{name}")
+                if not _is_finite(piece["data"] if piece else files.get(file, {}).get(name)):
+                    raise CheckpointError(
+                        f"{name} is no longer finite at step {step}, which is not saved. "
+                        "Lower the learning rate, or look for a NaN gradient."
+                    )
 
     def _wait_for_writer(self) -> None:
         self._snapshotter.prepares = False  # a save can overlap what is left of that with training

@@ -3,23 +3,26 @@
 import logging
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from evtrain.checkpoint import format, places
-from evtrain.checkpoint.format import FileEntry, Manifest, Saved, Score, Writer
-from evtrain.checkpoint.places import MODEL
+from evtrain.checkpoint.format import FileEntry, Manifest, Saved, Score
 from evtrain.checkpoint.reading import ranked, readable
 from evtrain.errors import CheckpointError, ConfigurationError, DamagedCheckpointError
 from evtrain.loop.monitor import Monitor
 
 logger = logging.getLogger("evtrain")
 
+Fill = Callable[[Path], dict[str, FileEntry]]  # writes a checkpoint's files into a folder
+
 
 class Shelf:
     """Keeps the newest `keep`, or with a monitor the best `keep` and the newest.
 
-    Making one changes no file. The loop touches it only between writes.
+    Making one changes no file. The loop touches it only between writes. On ranks other than the
+    first it is a copy, which writes nothing.
     """
 
     def __init__(
@@ -83,13 +86,11 @@ class Shelf:
         as_good = sum(each.rank <= score.rank for each in self._ranked())
         return self._keep is None or as_good < self._keep
 
-    def add(
-        self, manifest: Manifest, writers: Mapping[str, Writer], abandoned: threading.Event
-    ) -> Path:
+    def add(self, manifest: Manifest, fill: Fill, abandoned: threading.Event) -> Path:
         """Nothing that is there is touched until the new checkpoint is whole."""
         self._look_around()
         manifest.permanent = self._keep is None
-        newest = self._write(manifest, writers, abandoned)
+        newest = self._write(manifest, fill, abandoned)
         self._own.append(newest)
         self.last = newest.path
         self._set_aside_overtaken()
@@ -104,6 +105,13 @@ class Shelf:
             self._own[-1], self.last = Saved(plain, newest.manifest), plain
         self._copy_inherited(abandoned)
         return self.last
+
+    def standing(self) -> tuple[Path | None, list[Saved]]:
+        """What the other ranks' copies have to `follow`."""
+        return self.last, self._ranked()[: self._keep or 1]
+
+    def follow(self, last: Path | None, best: list[Saved]) -> None:
+        self.last, self._own = last, best
 
     def _look_around(self) -> None:
         found = places.listing(self.directory)
@@ -121,16 +129,13 @@ class Shelf:
             places.make_ready(self.directory, self._known)
             self._swept = True
 
-    def _write(
-        self, manifest: Manifest, writers: Mapping[str, Writer], abandoned: threading.Event
-    ) -> Saved:
+    def _write(self, manifest: Manifest, fill: Fill, abandoned: threading.Event) -> Saved:
         """A folder cannot be replaced in one move, so a step saved again gets a revision."""
         taken = (places.order(Path(name)) for name in self._known)
         revision = max((n + 1 for step, n in taken if step == manifest.step), default=0)
         path = self.directory / places.name_for(manifest.step, revision)
         with places.committing(path) as folder:
-            files = {n: format.write(folder / n, each, abandoned) for n, each in writers.items()}
-            manifest = format.seal(folder, self._completed(manifest, files), abandoned)
+            manifest = format.seal(folder, self._completed(manifest, fill(folder)), abandoned)
         self._known.add(path.name)
         return Saved(path, manifest)
 
@@ -152,7 +157,8 @@ class Shelf:
                 if manifest.step == self._own[-1].manifest.step:  # the copy would pass for newer
                     self._own.remove(each)
                 else:
-                    self._own[self._own.index(each)] = self._write(manifest, writers, abandoned)
+                    fill = partial(format.write_all, writers, abandoned)
+                    self._own[self._own.index(each)] = self._write(manifest, fill, abandoned)
             except DamagedCheckpointError as error:
                 logger.warning("%s It no longer counts among the best.", error)
                 self._own.remove(each)
@@ -181,7 +187,7 @@ def _replaces(new: Manifest, old: Manifest) -> bool:
     """At one step there may be other weights, after `load` or a hook, or another monitor."""
     if new.step != old.step:
         return False
-    if new.files[MODEL] != old.files[MODEL]:
+    if new.weights != old.weights:
         return old.score is None and not old.permanent
     criteria = {(each.monitor, each.mode) for each in (new.score, old.score) if each}
     return len(criteria) < 2

@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 
 from evtrain.cli.console import AsJson, Port, announce, one_line_errors
 from evtrain.errors import CheckpointError, ConfigurationError, EvtrainError, describe
+from evtrain.launch import own_rank
 
 if TYPE_CHECKING:
     from evtrain.experiment import Experiment
@@ -80,7 +81,7 @@ def _watch(trainer: "Trainer", server: "MonitorServer | None") -> None:
     from evtrain.events import BeforeRun
     from evtrain.monitor.address import ADDRESS_FILE
 
-    if server is not None:
+    if server is not None and own_rank() == 0:
         trainer.subscribe(server)
         trainer.hook(BeforeRun)(
             lambda event, run: announce(
@@ -89,14 +90,20 @@ def _watch(trainer: "Trainer", server: "MonitorServer | None") -> None:
         )
 
 
+def _say(text: str, err: bool = False) -> None:
+    """Once for the job."""
+    if own_rank() == 0:
+        typer.echo(text, err=err)
+
+
 def _print_metrics(metrics: Mapping[str, float], as_json: bool = False) -> None:
     from evtrain.values import json_number
 
     if as_json:
-        typer.echo(json.dumps({name: json_number(value) for name, value in metrics.items()}))
+        _say(json.dumps({name: json_number(value) for name, value in metrics.items()}))
     else:
         width = max(map(len, metrics), default=0)
-        typer.echo("\n".join(f"{name:<{width}}  {x:.6g}" for name, x in sorted(metrics.items())))
+        _say("\n".join(f"{name:<{width}}  {x:.6g}" for name, x in sorted(metrics.items())))
 
 
 def _experiment(path: Path, overrides: list[str] | None) -> "Experiment":
@@ -141,19 +148,17 @@ def fit(
         result = trainer.fit(data["train"], data.get("val"), resume=resume, resume_without=without)
     _print_metrics(result.metrics)
     where = f" in {result.log_dir}" if result.log_dir else ""
-    typer.echo(f"{result.status.capitalize()} at step {result.step}{where}")
+    _say(f"{result.status.capitalize()} at step {result.step}{where}")
 
 
 def _load(trainer: "Trainer", checkpoint: str | None) -> None:
     if checkpoint in (None, "auto"):
         if not trainer.has_fixed_folder:
-            typer.echo(
-                "No checkpoint is given: the weights are as the config makes them.", err=True
-            )
+            _say("No checkpoint is given: the weights are as the config makes them.", err=True)
             return
         checkpoint = "best" if trainer.checkpoint and trainer.checkpoint.monitor else "last"
     try:
-        typer.echo(f"Weights: {trainer.load(checkpoint or 'last')}", err=True)
+        _say(f"Weights: {trainer.load(checkpoint or 'last')}", err=True)
     except CheckpointError as error:
         error.add_note("Choose the weights with --checkpoint.")
         raise

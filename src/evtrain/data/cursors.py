@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from evtrain.data.attributes import Attributes, Values
 from evtrain.data.combined import END, Composite, Pass, is_one_shot
+from evtrain.data.share import Filler, Share
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
 
@@ -33,6 +34,8 @@ class Chance:
     label: str = "data"
     matters: bool = False  # whether any source could be upset by sharing
     trains: bool = True
+    share: Share | None = None
+    is_part: bool = False  # of a combined source, in whose batches a filler is just a repeat
 
     @contextlib.contextmanager
     def noting_draws(self, drawn: set[str], names: Set[str]) -> Iterator[None]:
@@ -180,7 +183,7 @@ class Replayed(Cursor):
             if batch is END:
                 self.calls = calls
                 return
-            if self.calls == 1 and _digest(batch) != self._first:
+            if self.calls == 1 and self._first not in (None, _digest(batch)):
                 logger.warning(
                     "The training data does not begin as it did before, so this epoch may repeat "
                     "or miss samples. Seed its shuffle, or give the loader a state_dict."
@@ -251,6 +254,41 @@ class Stateful(Cursor):
 
     def close(self) -> None:
         self._iterator = iter(())
+
+
+class Strided(Cursor):
+    """A rank's share of a source that cannot skip: every rank reads all of it."""
+
+    def __init__(self, source: Any, whole: Cursor, share: Share, marks_fillers: bool) -> None:
+        self._source, self._whole, self._share, self._marks = source, whole, share, marks_fillers
+        in_memory = isinstance(source, Sequence)
+        self._shuffling = contextlib.nullcontext if in_memory else share.shuffling
+
+    @property
+    def kind(self) -> Any:
+        return self._whole.kind
+
+    def begin(self) -> Self:
+        with self._shuffling():
+            self._whole.begin()
+        return self
+
+    def __next__(self) -> Any:
+        with self._shuffling():
+            pick = self._share.pick(self._whole, self._source)
+        if pick is None:
+            raise StopIteration
+        return Filler(pick.item) if pick.is_filler and self._marks else pick.item
+
+    def state_dict(self) -> State:
+        return self._whole.state_dict()
+
+    def load(self, state: State, in_pass: bool, progress: Progress) -> None:
+        with self._shuffling():
+            self._whole.load(state, in_pass, progress)
+
+    def close(self) -> None:
+        self._whole.close()
 
 
 class Combined(Cursor):

@@ -7,8 +7,9 @@ The rebuilt loader draws from the global generators exactly what the original wo
 
 import dataclasses
 import functools
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -16,7 +17,17 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from evtrain.data.combined import Composite
-from evtrain.data.cursors import Chance, Combined, Cursor, Progress, Replayed, State, Stateful
+from evtrain.data.cursors import (
+    Chance,
+    Combined,
+    Cursor,
+    Progress,
+    Replayed,
+    State,
+    Stateful,
+    Strided,
+)
+from evtrain.data.share import Filler, Share
 from evtrain.data.sources import takes_epoch
 from evtrain.device import rng
 
@@ -30,6 +41,7 @@ _TORCH_SAMPLERS = (
     list,
     range,
 )
+_Ticket = tuple[int | None, Any, bool]  # a batch's seed, its indices, and whether it is a filler
 _CARRIED_OVER = (
     "num_workers",
     "pin_memory",
@@ -41,19 +53,25 @@ _CARRIED_OVER = (
 
 
 def cursor_for(source: Any, chance: Chance) -> Cursor:
-    if hasattr(source, "state_dict") and hasattr(source, "load_state_dict"):
+    if (share := chance.share) is not None and id(source) in share.split:
+        if _is_indexed(source):
+            return Indexed(source, chance, share)
+        whole = cursor_for(source, Chance(chance.generators, trains=chance.trains))
+        return Strided(source, whole, share, not chance.is_part)
+    if _is_stateful(source):
         return Stateful(source)
     if isinstance(source, Composite) and type(source).__iter__ is Composite.__iter__:
         parts = []
         for index, part in enumerate(source.sources):  # any of them may draw what another does
             shared = chance.shared if len(source.sources) == 1 else set(chance.generators)
-            own = dataclasses.replace(chance, shared=shared, label=f"{chance.label}.{index}")
+            label = f"{chance.label}.{index}"
+            own = dataclasses.replace(chance, shared=shared, label=label, is_part=True)
             parts.append(cursor_for(part, own))
             chance.matters |= own.matters
         return Combined(source, parts)
     if not _is_ordinary(source):
         return Replayed(source, chance)
-    if not isinstance(source.dataset, IterableDataset):
+    if _is_indexed(source):
         return Indexed(source, chance)
     kind = _PersistentStream if source.persistent_workers else Replayed
     return kind(source, chance, draws_as_it_goes=not source.num_workers)
@@ -66,6 +84,25 @@ def _is_ordinary(source: Any) -> bool:
         and type(source)._get_iterator is DataLoader._get_iterator
         and not isinstance(source.dataset, torch_data.IterDataPipe | torch_data.MapDataPipe)
     )
+
+
+def _is_stateful(source: Any) -> bool:
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def _is_indexed(source: Any) -> bool:
+    is_plain = _is_ordinary(source) and not _is_stateful(source)
+    return is_plain and not isinstance(source.dataset, IterableDataset)
+
+
+def _has_own_sampler(loader: DataLoader[Any]) -> bool:
+    sampler = _index_sampler(loader)
+    inner = sampler.sampler if type(sampler) is torch_data.BatchSampler else sampler
+    return type(inner) not in _TORCH_SAMPLERS
+
+
+def has_true_length(source: Any) -> bool:
+    return isinstance(source, Sequence) or (_is_indexed(source) and not _has_own_sampler(source))
 
 
 def keeps_workers(source: Any) -> bool:
@@ -106,7 +143,7 @@ class _LoaderPass(Replayed):
         loader = self._source
         return DataLoader(
             dataset,
-            worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+            worker_init_fn=functools.partial(start_worker, loader.worker_init_fn),
             # Validation's workers start in another pass after a resume, with another base seed.
             generator=torch.Generator().manual_seed(self.base_seed if self._chance.trains else 0),
             persistent_workers=_may_persist(loader),
@@ -125,18 +162,45 @@ class _Order(_LoaderPass):
         return iter(sampler) if self._draw_base_seed() and loader.num_workers else indices
 
 
+class _CommonOrder(_Order):
+    """The same on every rank, whatever their steps draw."""
+
+    def __init__(self, loader: DataLoader[Any], chance: Chance, share: Share) -> None:
+        super().__init__(loader, chance, draws_as_it_goes=False)
+        self._shuffling, self._draws_late = share.shuffling, _has_own_sampler(loader)
+
+    def begin(self) -> Self:
+        with self._shuffling():
+            return super().begin()
+
+    def __next__(self) -> Any:
+        if self.calls and not self._draws_late:
+            return super().__next__()
+        with self._shuffling():
+            return super().__next__()
+
+    def replay(self, state: State, in_pass: bool) -> Iterator[Any]:
+        with self._shuffling():
+            yield from super().replay(state, in_pass)
+
+
 class Indexed(Cursor):
-    """An ordinary `DataLoader` over a map-style dataset. It skips without loading."""
+    """An ordinary `DataLoader` over a map-style dataset. It skips without loading.
+
+    With a `share`, it counts the batches of all ranks and loads those of this one.
+    """
 
     kind = "indexed"
 
-    def __init__(self, loader: DataLoader[Any], chance: Chance) -> None:
-        sampler = _index_sampler(loader)
-        if type(sampler) is torch_data.BatchSampler:
-            sampler = sampler.sampler
-        self._own_sampler = type(sampler) not in _TORCH_SAMPLERS
-        self._loader, self._chance = loader, chance
-        self._order = _Order(loader, chance, draws_as_it_goes=self._own_sampler)
+    def __init__(self, loader: DataLoader[Any], chance: Chance, share: Share | None = None) -> None:
+        self._own_sampler = share is None and _has_own_sampler(loader)
+        self._loader, self._chance, self._share = loader, chance, share
+        self._stride = share.size if share else 1
+        self._order = (
+            _CommonOrder(loader, chance, share)
+            if share
+            else _Order(loader, chance, draws_as_it_goes=self._own_sampler)
+        )
         self._ahead: deque[Any] = deque()  # indices that the workers had been given, not yet used
         self._taken = 0
         self._rebuilt: DataLoader[Any] | None = None
@@ -150,7 +214,7 @@ class Indexed(Cursor):
 
     def __next__(self) -> Any:
         batch = self._start() if self._batches is None else next(self._batches)
-        self._taken += 1
+        self._taken += self._stride
         return batch
 
     def _start(self) -> Any:
@@ -168,27 +232,37 @@ class Indexed(Cursor):
                 return next(self._batches)
         return next(self._batches)
 
-    def _tickets(self) -> Iterator[tuple[int | None, Any]]:
-        order, number = self._order, self._taken
-        first_seed = rng.derive_seed(order.base_seed, order.passes)
+    def _tickets(self) -> Iterator[_Ticket]:
+        order, number, share = self._order, self._taken, self._share
+        # Ranks that were seeded alike would augment alike, also where their batches differ.
+        apart = [self._chance.share.rank] if self._chance.share and not share else []
+        first_seed = rng.derive_seed(order.base_seed, order.passes, *apart)
         seeded = self._loader.num_workers > 0  # without workers, the global state is the run's
-        ahead, self._ahead = self._ahead, deque()
-        for source in (ahead, order):
-            for indices in source:
-                yield first_seed + number if seeded else None, indices
-                number += 1
+        entries, self._ahead = itertools.chain(self._ahead, order), deque()
+        if share is None:
+            for seed, indices in enumerate(entries, first_seed + number):
+                yield seed if seeded else None, indices, False
+            return
+        while pick := share.pick(entries, self._loader):
+            seed, number = first_seed + number + pick.place, number + share.size
+            yield seed if seeded else None, pick.item, pick.is_filler and not self._chance.is_part
 
     def skip(self, count: int, progress: Progress) -> None:
-        for _ in range(count):
+        for _ in range(count * self._stride):
             _ = self._ahead.popleft() if self._ahead else next(self._order, None)
-        self._taken += count
+        self._taken += count * self._stride
 
     def state_dict(self) -> State:
-        return {"order": self._order.state_dict(), "taken": self._taken}
+        size = self._loader.batch_size
+        return {"order": self._order.state_dict(), "taken": self._taken, "batch_size": size}
 
     def load(self, state: State, in_pass: bool, progress: Progress) -> None:
-        self._batches, self._taken = None, state["taken"]
-        entries = enumerate(self._order.replay(state["order"], in_pass))
+        self._batches, self._taken, order = None, state["taken"], state["order"]
+        then, now = state.get("batch_size"), self._loader.batch_size
+        if in_pass and then and now and then != now:  # as it often is on another number of ranks
+            self._taken = self._taken * then // now
+            order = {**order, "calls": self._taken, "first": None}
+        entries = enumerate(self._order.replay(order, in_pass))
         self._ahead = deque(indices for number, indices in entries if number >= self._taken)
 
     def close(self) -> None:
@@ -249,11 +323,15 @@ class _Batches(_StandIn):
         labels: dict[bytes, str] = {}
         return [(labels.setdefault(start, name), each) for name, start, each in self._generators]
 
-    def __getitem__(self, ticket: tuple[int | None, Any]) -> Any:
-        (seed, indices), dataset = ticket, self.dataset
+    def __getitem__(self, ticket: _Ticket) -> Any:
+        seed, indices, is_filler = ticket
         if seed is not None:
             for label, generator in self._labelled:
                 rng.reseed(generator, label, seed)
+        return Filler(self._load(indices)) if is_filler else self._load(indices)
+
+    def _load(self, indices: Any) -> Any:
+        dataset = self.dataset
         if not self._batched:
             return self._collate(dataset[indices])
         if fetch := getattr(dataset, "__getitems__", None):
@@ -273,7 +351,7 @@ class _Stream(_StandIn, IterableDataset[Any]):
         return iter(self.dataset)
 
 
-def _start_worker(given: Callable[[int], None] | None, worker_id: int) -> None:
+def start_worker(given: Callable[[int], None] | None, worker_id: int) -> None:
     worker: Any = get_worker_info()
     object.__setattr__(worker, "dataset", worker.dataset.dataset)  # users expect their own there
     if given is not None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from evtrain.data.cursors import Chance, Cursor, Progress, State
 from evtrain.data.feed import Feed
 from evtrain.data.loaders import cursor_for
+from evtrain.data.share import Share
 from evtrain.data.sources import length_of
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
@@ -37,25 +38,40 @@ class Position:
         self._anchor: State = {}
         self._pending: State | None = None  # where the cursor has yet to be brought
 
-    def follow(self, feed: Feed, device: torch.device, done: int) -> bool:
-        """Read `feed` from now on. Says whether it can be the data that the epoch was reading."""
+    def follow(self, feed: Feed, device: torch.device, done: int) -> int:
+        """Read `feed` from now on. Returns `done` for it: 0 if the epoch has to begin anew."""
         self.chance.generators = rng.global_generators(device)
-        length = length_of(feed.source)
+        length, before = length_of(feed.source), self.chance.share
         same = self._following and feed.source is self._feed.source
+        same = same and _division(before) == _division(feed.share)
         if self._following and not same:
             other_stream = feed.full_length is None and feed.dataset is not self._feed.dataset
             self._pending = self.state_dict(done) if done and not other_stream else None
         if not same:
-            self._first_length = length
+            self._first_length, self.chance.share = length, feed.share
             self._cursor, self._taken, self._anchor = cursor_for(feed.source, self.chance), 0, {}
         self._feed, self._following = feed, True
+        if (state := self._pending) and state.get("ranks", 1) != _division(feed.share)[0]:
+            self._pending, done = self._for_other_ranks(state, done)
         if done and self._pending is not None and length not in self._pending["lengths"]:
             self._pending, same = None, False
-        if done and not same and self._pending is None:
-            logger.warning("The training data is not what it was, so the epoch begins anew.")
-            self.end_epoch()
-            return False
-        return True
+        return done if same or self._pending is not None else 0
+
+    def begin_anew(self) -> int:
+        logger.warning("The training data is not what it was, so the epoch begins anew.")
+        self._pending, self._taken = None, 0
+        return 0
+
+    def _for_other_ranks(self, state: State, done: int) -> tuple[State, int]:
+        """Only the place in data that all ranks have whole carries over. Otherwise, the count."""
+        now, (ranks, is_whole, _) = self._extent(), _division(self._feed.share)
+        then = state.get("ranks", 1) * (state.get("batch_size") or now["batch_size"] or 1)
+        done = done and max(1, done * then // (ranks * (now["batch_size"] or 1)))
+        if state.get("samples") not in (None, now["samples"]) and is_whole:
+            return state, done
+        if is_whole and state.get("is_whole", True) and not state["skip"]:
+            return {**state, **now, "done": done}, done
+        return {**state, **now, "kind": None, "done": 0, "skip": done}, done
 
     def begin(self) -> None:
         """Start an epoch's pass. Nothing may draw between this and the first `take`."""
@@ -100,10 +116,22 @@ class Position:
             return {**self._anchor, "skip": done - self._anchor["done"]}
         return {**self._state_now(), "done": done}
 
-    def _state_now(self) -> State:
+    def _extent(self) -> State:
+        source, (ranks, is_whole, _) = self._feed.source, _division(self.chance.share)
+        batch_size = getattr(source, "batch_size", None)
         return {
             # A hook may change the length, and in a resumed run has not yet when this is compared.
-            "lengths": [self._first_length, length_of(self._feed.source)],
+            "lengths": [self._first_length, length_of(source)],
+            "ranks": ranks,
+            "is_whole": is_whole,
+            "samples": length_of(self._feed.dataset) if is_whole else None,
+            "batch_size": batch_size if type(batch_size) is int else None,
+        }
+
+    def _state_now(self) -> State:
+        return {
+            **self._extent(),
+            "shuffling": self.chance.share.random if self.chance.share else {},
             "kind": self._cursor.kind,
             "cursor": self._cursor.state_dict(),
             "generators": rng.read(rng.data_generators(self._feed.source)),
@@ -132,10 +160,17 @@ class Position:
             rng.restore(rng.data_generators(self._feed.source), state["generators"])
         else:  # another sort of loader, of the same length: only the count carries over
             done, skip = 0, done + skip
+        if self.chance.share is not None:
+            self.chance.share.random = state.get("shuffling") or self.chance.share.random
         if skip:
             rng.restore(self.chance.generators, state["random"])
             (cursor if done else cursor.begin()).skip(skip, progress)
         self._anchor, self._pending, self._taken = state, None, done + skip
+
+
+def _division(share: Share | None) -> tuple[int, bool, set[int]]:
+    """The number of ranks, whether each has all the data, and the sources that are split."""
+    return (share.size, share.is_all_split, share.split) if share else (1, True, set())
 
 
 def _may_reuse_buffers(source: Any) -> bool:

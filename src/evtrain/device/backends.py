@@ -125,17 +125,24 @@ def _takes_non_blocking(method: Any) -> bool:
     return any(each.name == "non_blocking" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def select_device(choice: "str | torch.device | Device", model: nn.Module) -> Device:
-    """The device for a setting. "auto" is where the model is, or else CUDA if there is one."""
+def select_device(
+    choice: "str | torch.device | Device", model: nn.Module, local_rank: int | None = None
+) -> Device:
+    """The device for a setting. "auto" is where the model is, or else CUDA if there is one.
+
+    Without an index, a rank takes that of its place on the node.
+    """
     if isinstance(choice, Device):
         return choice
     if choice == "auto":
         placed = (p.device for p in model.parameters() if p.device.type not in ("cpu", "meta"))
-        if (home := next(placed, None)) is not None:
+        home = next(placed, None)
+        # `model.cuda()` has put every rank's model on the node's first GPU.
+        if home is not None and not (local_rank and home.index == 0):
             found = select_device(home, model)
             found.keeps_placement = True
             return found
-        choice = "cuda" if torch.cuda.is_available() else "cpu"
+        choice = home.type if home else "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(choice)
     except RuntimeError:
@@ -146,6 +153,10 @@ def select_device(choice: "str | torch.device | Device", model: nn.Module) -> De
         return Device()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator == torch.device(device.type) else 0
+    if device.index is None and local_rank is not None:
+        device = torch.device(
+            device.type, 0 if count == 1 else local_rank
+        )  # 1: it sees only its own
     if (device.index or 0) >= count:
         raise ConfigurationError(
             f'device="{device}" is not available: torch sees {count} {device.type} devices. '

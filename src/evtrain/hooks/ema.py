@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from evtrain.bus.routes import on
+from evtrain.device.shards import laid_out_like, local
 from evtrain.errors import ConfigurationError
 from evtrain.events import AfterUpdate, BeforeTrain
 from evtrain.loop.hooks import Hook
@@ -54,9 +55,9 @@ class EMA(Hook):
         if self.warmup:
             decay = min(decay, (1 + self.updates) / (10 + self.updates))
         with torch.no_grad():
-            live = [x.float() if x.itemsize < 4 else x for x in self._live]
+            live = [x.float() if x.itemsize < 4 else x for x in map(local, self._live)]
             if live:
-                torch._foreach_lerp_(self._averages, live, 1 - decay)
+                torch._foreach_lerp_([*map(local, self._averages)], live, 1 - decay)
 
     def _follow(self, model: nn.Module, adopts: bool = True) -> None:
         """Pair each average with its weight. One that is new to training starts as its own."""
@@ -71,7 +72,7 @@ class EMA(Hook):
             if average is not None or (adopts and (live.requires_grad or id(live) in stats)):
                 # In half precision, a step of a thousandth of the gap would round to nothing.
                 dtype = torch.promote_types(live.dtype, torch.float32)
-                start = (live if average is None else average).detach()
+                start = laid_out_like(live if average is None else average, live).detach()
                 weights[name] = start.to(live.device, dtype, copy=average is None)
                 followed.append(live)
             elif isinstance(live, nn.Parameter):

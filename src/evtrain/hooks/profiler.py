@@ -52,6 +52,7 @@ class Profiler(Hook):
             if not (folder := self._directory or event.log_dir):
                 raise ConfigurationError("This run has no folder. Pass Profiler(directory=...).")
             self._folder, self._first = Path(folder), run.step + self._skip
+            self._prefix = f"rank-{run.rank}-" if run.world_size > 1 else ""
             self._follow(run.step)
 
     @on(AfterTrainIter)
@@ -79,5 +80,6 @@ class Profiler(Hook):
             self.profile.stop()
             if step > self._first:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                self.path = self._folder / f"steps-{self._first + 1}-{step}.pt.trace.json"
+                name = f"{self._prefix}steps-{self._first + 1}-{step}.pt.trace.json"
+                self.path = self._folder / name
                 self.profile.export_chrome_trace(str(self.path))

@@ -4,11 +4,11 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from queue import Empty
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from evtrain.bus.inbox import Ticket
 from evtrain.commands import Pause, Resume, Save, ScaleLearningRate, Stop, Validate
@@ -20,12 +20,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("evtrain")
 
-_PAUSED_POLL_S = 0.1  # for `max_time`; a command wakes the loop at once
-_CONGESTED_POLL_S = 0.002
+PAUSED_POLL_S = 0.1  # for `max_time`; a command wakes the loop at once
+CONGESTED_POLL_S = 0.002
 
 
 class Saver(Protocol):
     """What the loop needs of checkpointing. All of it is called where the state is whole."""
+
+    def is_due(self) -> bool:
+        """By the count of steps."""
+
+    def is_overdue(self) -> bool:
+        """By this process's clock."""
 
     def save_if_due(self) -> None: ...
 
@@ -49,6 +55,7 @@ class Resumption(Protocol):
 class Control:
     def __init__(self, session: "Session") -> None:
         self.stopping = False
+        self.has_parted = False  # from the other ranks, as the verb ends
         self.served_at = 0.0  # when the loop last came by, or was paused
         self.saver: Saver | None = None
         self.validate: Callable[[], bool] | None = None  # says whether the pass was whole
@@ -81,6 +88,26 @@ class Control:
         logger.warning("After the signal, the data could not be read. %s", describe(error))
         self.stopping = True
 
+    def check(self) -> None:
+        """Raise if another thread has failed the run."""
+        if self._bus.inbox.error is not None:
+            raise self._bus.inbox.error
+
+    def paced(self, batches: Iterator[Any], idle: Callable[[Any], None]) -> Iterator[Any]:
+        """An evaluation's batches, with commands served between them. A stop ends them.
+
+        `idle(batch)` is for a rank that has none left, and has to keep up with the others.
+        """
+        for batch in batches:
+            self.serve()
+            if self.stopping:
+                return
+            yield batch
+
+    def serve_alone(self) -> None:
+        """Where the ranks are not in step."""
+        self.serve()
+
     def boundary(self) -> None:
         if self.saver is not None:
             if not self._queue.empty():  # a rate that a hook has just changed belongs in the save
@@ -99,9 +126,9 @@ class Control:
             elif self.stopping or not waits:
                 return
             elif self._paused and not self._pause_lifted:
-                wait_s = _PAUSED_POLL_S
+                wait_s = PAUSED_POLL_S
             elif self._bus.blocking and self._bus.congested():
-                wait_s = _CONGESTED_POLL_S
+                wait_s = CONGESTED_POLL_S
             else:
                 return
             item = None

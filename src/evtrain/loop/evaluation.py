@@ -11,7 +11,6 @@ from torch import Tensor
 from evtrain import events
 from evtrain.data.batches import batch_size
 from evtrain.data.feed import evaluation_feeds, total_length
-from evtrain.device.precision import autocast
 from evtrain.device.rng import data_generators
 from evtrain.errors import ConfigurationError
 from evtrain.loop.session import Session
@@ -60,6 +59,7 @@ def evaluating(session: Session) -> Iterator[None]:
     try:
         # Not inference mode: a tensor that the model caches here could not be trained with.
         with torch.no_grad(), averaged:
+            session.share_running_stats()
             yield
     finally:
         for module, training in modes:  # parents first, and through their own `train`
@@ -77,10 +77,11 @@ class Evaluation:
             )
         settings = session.settings
         limit = settings.limit_val_batches if stage == "val" else settings.limit_test_batches
-        self.feeds = evaluation_feeds(data, "validation" if stage == "val" else "test", limit)
+        role = "validation" if stage == "val" else "test"
+        self.feeds = evaluation_feeds(data, role, limit, session.divide(trains=False))
         self._session = session
         self._stage = stage
-        self._step = autocast(step, session.settings.precision, session.run.device)
+        self._step = session.runnable(step)
         self._events = _EVENTS[stage]
 
     def run(
@@ -124,25 +125,31 @@ class Evaluation:
             session.run.loader = feed.name
             recorder.prefix = f"{self._stage}/" + (f"{feed.name}/" if feed.name else "")
             batch_idx = -1
-            for batch_idx, batch in enumerate(itertools.islice(feed.batches(), at_most)):
-                session.control.serve()
-                if session.control.stopping:
-                    return False
+            batches = itertools.islice(feed.batches(), at_most)
+            for batch_idx, batch in enumerate(session.control.paced(batches, self._idle)):
                 self._batch(batch, {"batch_idx": batch_idx, "loader": feed.name, **flags})
-            if batch_idx < 0 and feed.limit != 0:
+            if session.control.stopping:
+                return False
+            if session.ranks.extremes(batch_idx)[1] < 0 and feed.limit != 0:
                 raise feed.empty_error()
             done += batch_idx + 1
-            recorder.tally.objects.compute()
+            recorder.tally.objects.compute(session.exchange_metrics)
             if feed is not self.feeds[-1]:  # the last one's stay for the hooks that follow
                 recorder.tally.objects.reset()
         session.run.loader, recorder.prefix = None, f"{self._stage}/"
-        metrics = recorder.epoch_means()
+        metrics = recorder.epoch_means(session.exchange_metrics)
         session.settle()
         shown = recorder.tally.prog_bar
         session.emit(
             self._events.after_epoch, total_batches=done, metrics=metrics, prog_bar=shown, **flags
         )
         return True
+
+    def _idle(self, batch: Any) -> None:
+        session, run = self._session, self._session.run
+        with session.recorder.discarding(run.model):
+            run.batch = session.device.move(batch)
+            session.recorder.record(_as_outputs(self._step(run.model, run.batch)), 0)
 
     def _batch(self, batch: Any, fields: dict[str, Any]) -> None:
         session, run, recorder = self._session, self._session.run, self._session.recorder

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from evtrain.device.shards import is_sharded, local, whole
 from evtrain.loop.weights import running_stats
 from evtrain.metrics.readout import Scalar
 
@@ -19,16 +20,36 @@ def parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 
 def gradients(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [p.grad for p in parameters(optimizers) if p.grad is not None]
+    """Of sharded ones, this rank's parts."""
+    return [local(p.grad) for p in parameters(optimizers) if p.grad is not None]
+
+
+def _by_kind(optimizers: Iterable[Optimizer]) -> list[list[Any]]:
+    """The parameters that have gradients. A kernel takes sharded ones, or others."""
+    kinds: dict[bool, list[Tensor]] = {}
+    for parameter in parameters(optimizers):
+        if parameter.grad is not None:
+            kinds.setdefault(is_sharded(parameter.grad), []).append(parameter)
+    return list(kinds.values())
 
 
 def gradient_norm(optimizers: Iterable[Optimizer]) -> Tensor:
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients(optimizers)]
-    return nn.utils.get_total_norm(dense)
+    norms: list[Tensor] = []
+    for kind in _by_kind(optimizers):
+        dense = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in kind]
+        norms.append(whole(nn.utils.get_total_norm(dense)))
+    return norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms)
 
 
 def clip(optimizers: list[Optimizer], max_norm: float) -> None:
-    nn.utils.clip_grads_with_norm_(parameters(optimizers), max_norm, gradient_norm(optimizers))
+    norm = gradient_norm(optimizers)
+    for kind in _by_kind(optimizers):
+        nn.utils.clip_grads_with_norm_(kind, max_norm, norm)
+
+
+def rescale(optimizers: Iterable[Optimizer], factor: Scalar) -> None:
+    if (isinstance(factor, Tensor) or factor != 1) and (grads := gradients(optimizers)):
+        torch._foreach_mul_(grads, factor.float() if isinstance(factor, Tensor) else factor)
 
 
 class WindowWeights:
@@ -46,7 +67,7 @@ class WindowWeights:
         self._weighted_loss: Any = 0.0
 
     def add(self, loss: Tensor, weight: Scalar) -> Tensor:
-        self._guess = _unless_zero(self._guess, weight * self._batches)
+        self._guess = unless_zero(self._guess, weight * self._batches)
         self._total = self._total + weight
         term = loss.detach().float() * weight
         if isinstance(weight, Tensor):  # a mean over nothing may be NaN
@@ -54,27 +75,25 @@ class WindowWeights:
         elif not weight:
             term = torch.zeros_like(term)
         self._weighted_loss = self._weighted_loss + term
-        share: Scalar = weight / _unless_zero(self._guess, 1.0)
+        share: Scalar = weight / unless_zero(self._guess, 1.0)
         return loss * share
 
     def correct(self, optimizers: Iterable[Optimizer]) -> None:
-        factor = self._guess / _unless_zero(self._total, 1.0)
-        if (isinstance(factor, Tensor) or factor != 1) and (grads := gradients(optimizers)):
-            torch._foreach_mul_(grads, factor.float() if isinstance(factor, Tensor) else factor)
+        rescale(optimizers, self._guess / unless_zero(self._total, 1.0))
 
     def mean_loss(self) -> Tensor:
-        mean: Tensor = self._weighted_loss / _unless_zero(self._total, 1.0)
+        mean: Tensor = self._weighted_loss / unless_zero(self._total, 1.0)
         return mean
 
 
-def _unless_zero(value: Any, fallback: Any) -> Any:
+def unless_zero(value: Any, fallback: Any) -> Any:
     return (
         torch.where(value != 0, value, fallback) if isinstance(value, Tensor) else value or fallback
     )
 
 
 @contextlib.contextmanager
-def masked_unless(counts: Tensor, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+def masked_unless(counts: Tensor, leaves: Iterable[Tensor]) -> Iterator[None]:
     """Zero the gradients made inside, on the device, unless `counts` is true.
 
     A mean over no tokens has NaN gradients, which a factor of 0 would not remove, and the
@@ -86,7 +105,7 @@ def masked_unless(counts: Tensor, optimizers: Iterable[Optimizer]) -> Iterator[N
             return gradient
         return torch.where(counts, gradient, 0)
 
-    handles = [p.register_hook(mask) for p in parameters(optimizers) if p.requires_grad]
+    handles = [p.register_hook(mask) for p in leaves if p.requires_grad]
     try:
         yield
     finally:

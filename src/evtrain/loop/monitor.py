@@ -27,7 +27,7 @@ class Monitor:
     def read(self, session: Session) -> float | None:
         """Its latest value. A misspelt name fails the fit, but does not cost the training."""
         try:
-            return monitored(session.run.metrics, self.name, self._owner)
+            return monitored(session.run.agreed_metrics(), self.name, self._owner)
         except ConfigurationError as error:
             session.control.fail_once_saved(error)
             return None

@@ -77,12 +77,15 @@ class Recipe:
             if each is not None
         ]
 
+    def built(self) -> list[Optimizer]:
+        """The optimizers that were passed in as such."""
+        return list(filter(_is_built, self.optimizers.values()))
+
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Afterwards, the rates and schedulers that were passed in built stand where they did."""
-        built = filter(_is_built, self.optimizers.values())
         schedulers = [each.scheduler for _, each in self.schedules if _is_built(each.scheduler)]
-        groups = [group for optimizer in built for group in optimizer.param_groups]
+        groups = [group for optimizer in self.built() for group in optimizer.param_groups]
         options = [copy.deepcopy({**group, "params": None}) for group in groups]
         states = [
             (s, copy.deepcopy(s.state_dict())) for s in schedulers if hasattr(s, "state_dict")
@@ -192,7 +195,7 @@ class Optimization:
             monitor = schedule.monitor
             if schedule.interval != interval or (monitor is not None and is_stale(monitor)):
                 continue
-            arguments = [] if monitor is None else [monitored(run.metrics, monitor, "ev.Schedule")]
+            arguments = [monitored(run.agreed_metrics(), monitor, "ev.Schedule")] if monitor else []
             # Many schedulers set the rate afresh, so they work below `ScaleLearningRate`.
             scaled = [(optimizer, by) for optimizer, by in self.scales.items() if by != 1]
             for optimizer, by in scaled:

@@ -1,5 +1,6 @@
 """Prediction: the outputs themselves, with no metrics and no events of its own."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,8 +8,8 @@ from torch import nn
 
 from evtrain.bus.routes import check_inline
 from evtrain.data.batches import holds_samples
+from evtrain.data.combined import END
 from evtrain.data.feed import Feed, evaluation_feeds
-from evtrain.device.precision import autocast
 from evtrain.device.tensors import map_leaves
 from evtrain.loop.evaluation import Step, evaluating
 from evtrain.loop.session import Session
@@ -17,8 +18,8 @@ from evtrain.loop.session import Session
 def plan_prediction(data: Any, step: Step | None, session: Session) -> Callable[[], Any]:
     step = step or _forward
     check_inline(step, "The step", "model", "batch")
-    step = autocast(step, session.settings.precision, session.run.device)
-    feeds = evaluation_feeds(data, "prediction", session.settings.fast_dev_run or None)
+    step, limit = session.runnable(step), session.settings.fast_dev_run or None
+    feeds = evaluation_feeds(data, "prediction", limit, session.divide(trains=False))
 
     def predict() -> Any:
         with evaluating(session):
@@ -33,14 +34,19 @@ def plan_prediction(data: Any, step: Step | None, session: Session) -> Callable[
 def _outputs(session: Session, step: Step, feed: Feed) -> list[Any]:
     run, outputs = session.run, list[Any]()
     run.loader = feed.name
-    for batch in feed.batches():
-        session.control.serve()
-        if session.control.stopping:
-            return outputs
+
+    def idle(batch: Any) -> None:
+        with session.recorder.discarding(run.model):
+            step(run.model, session.device.move(batch))
+
+    for batch in session.control.paced(feed.batches(), idle):
         run.batch = session.device.move(batch)
         outputs.append(map_leaves(step(run.model, run.batch), _to_cpu))
         session.publish_loose()
-    if not outputs:
+    if session.job is not None:  # the ranks have taken turns
+        rounds = itertools.zip_longest(*run.gather(outputs), fillvalue=END)
+        outputs = [each for each in itertools.chain.from_iterable(rounds) if each is not END]
+    if not (outputs or session.control.stopping):
         raise feed.empty_error()
     return outputs
 

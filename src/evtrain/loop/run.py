@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import os
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from evtrain.data.position import Position
 from evtrain.device import rng
 from evtrain.device.precision import LossScaling
+from evtrain.device.tensors import map_leaves
 from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.loop.optimization import Optimization
 from evtrain.loop.weights import Switches
@@ -42,9 +44,6 @@ COUNTERS = (
 class Run:
     """A trainer's live state. It lasts from one verb to the next; hooks get it as `run`."""
 
-    rank = 0
-    world_size = 1
-
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.epoch = 0  # the index of the current epoch, and so the number completed
@@ -56,6 +55,7 @@ class Run:
         self.loader: str | None = None
         self.sanity = False
         self.device = torch.device("cpu")
+        self.rank, self.world_size = 0, 1
         self.batch: Any = None
         self.outputs: Mapping[str, Any] = {}
 
@@ -73,6 +73,7 @@ class Run:
         self.rate_changes = 0
         self.elapsed_s = 0.0
         self.tally = Tally()
+        self.terms: dict[str, Any] = {}  # what the ranks have agreed on, see `Reduction`
         self.latest: dict[str, float] = {}
         self.switches = Switches(model)
         self.trained_weights: dict[str, Tensor] = {}  # while an average stands in the model
@@ -110,6 +111,19 @@ class Run:
             raise EvtrainError("run.apply() works only inside an `update` function.")
         self.updater.apply(name)
 
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's `value`, in order, with its tensors on the CPU. All ranks have to call it."""
+        if self.session is None:
+            raise EvtrainError("run.gather() works only inside a step or a hook.")
+        return self.session.ranks.exchange(map_leaves(value, _host_copy), "run.gather()")
+
+    def agreed_metrics(self) -> Mapping[str, float]:
+        """For a decision that all ranks must share. A hook may have logged on one of them only."""
+        metrics = self.metrics
+        if self.session is None or self.world_size == 1:
+            return metrics
+        return ChainMap(*self.session.ranks.exchange(dict(metrics), "reading a monitored metric"))
+
     @property
     def revision(self) -> tuple[int, ...]:
         """Changes whenever there is something new to save."""
@@ -144,15 +158,22 @@ class Run:
         """The loop's own state. Checkpoints add that of the model, optimizers and hooks."""
         may_be_over = self.epoch_length in (None, self.batches_in_epoch)
         with self.detour({}) if self.tally.objects.live else contextlib.nullcontext():  # some draw
-            objects = self.tally.objects.state_dict(self.model, may_be_over)
+            exchange = self.session.exchange_metrics if self.session else None
+            objects = self.tally.objects.state_dict(self.model, may_be_over, exchange)
         return {
             **({"metric_objects": objects} if objects else {}),
+            **({"terms": self.terms} if self.terms else {}),
             "counters": {name: getattr(self, name) for name in COUNTERS},
             "tally": self.tally.state_dict(),
             "scalers": self.scaling.state_dict() if self.scaling else {},
             "overfit_start": self.overfit_start,
             **(self._before_detour or self._passing(rng.read(self.generators()))),
         }
+
+
+def _host_copy(leaf: Any) -> Any:
+    """A copy, because a view would travel with all of its storage."""
+    return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
 
 
 _current: contextvars.ContextVar[Run | None] = contextvars.ContextVar("evtrain_run", default=None)

@@ -1,17 +1,30 @@
 """One call of a verb: what its loops share, and how it begins and ends."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
+
+from torch.optim import Optimizer
 
 from evtrain.bus.aio import EventLoopHost
 from evtrain.bus.ambient import activate
 from evtrain.bus.core import Bus, Counters
 from evtrain.bus.delivery import Delivery
 from evtrain.bus.subscriber import SubscriberStats, Subscription
+from evtrain.data.feed import Divide
 from evtrain.device.backends import Device
+from evtrain.device.precision import autocast
 from evtrain.device.rng import seed_everything
+from evtrain.distributed.data import share_out
+from evtrain.distributed.fsdp import sharding_of
+from evtrain.distributed.job import Job
+from evtrain.distributed.ranks import ALONE
+from evtrain.distributed.strategy import draw_apart, spread
+from evtrain.distributed.vigil import Vigil
 from evtrain.errors import describe
 from evtrain.events import AfterRun, Event, MediaLogged, MetricsLogged, Status, Timing, Verb
+from evtrain.loop.agreement import SharedControl
 from evtrain.loop.control import Control, Resumption
 from evtrain.loop.hooks import Hooks
 from evtrain.loop.run import Run, made_current
@@ -19,6 +32,7 @@ from evtrain.loop.settings import Settings
 from evtrain.loop.signals import Signals
 from evtrain.loop.stopwatch import Stopwatch
 from evtrain.loop.watchdog import Watchdog
+from evtrain.loop.weights import running_stats
 from evtrain.metrics.readout import Readout
 from evtrain.metrics.recorder import Recorder, Tally
 from evtrain.values import Metrics
@@ -28,7 +42,14 @@ _STAGES = {"fit": "train", "validate": "val", "test": "test", "predict": "predic
 
 class Session:
     def __init__(
-        self, verb: Verb, run: Run, settings: Settings, device: Device, bus: Bus, hooks: Hooks
+        self,
+        verb: Verb,
+        run: Run,
+        settings: Settings,
+        device: Device,
+        bus: Bus,
+        hooks: Hooks,
+        job: Job | None,
     ) -> None:
         self.verb = verb
         self.run = run
@@ -36,6 +57,10 @@ class Session:
         self.device = device
         self.bus = bus
         self.hooks = hooks
+        self.job = job
+        self.ranks = job.hosts if job else ALONE
+        self.exchange_metrics = partial(job.hosts.exchange, purpose="metrics") if job else None
+        self.vigil = Vigil(job, bus) if job else None
         self.readout = Readout(device, bus)
         tally = run.tally if verb == "fit" else Tally()
         self.recorder = Recorder(_STAGES[verb], self.readout, run.latest, tally, publishes=True)
@@ -43,7 +68,7 @@ class Session:
         self.timing = Timing()
         self.signals = Signals(bus.inbox.send, holds=verb == "fit")
         self.resumption: Resumption | None = None
-        self.control = Control(self)
+        self.control = SharedControl(self) if job else Control(self)
         self.finish_copying: Callable[[], None] | None = None  # call before optimizer state changes
         self.error: BaseException | None = None
         self.statistics: dict[str, SubscriberStats] = {}
@@ -56,13 +81,37 @@ class Session:
             return "preempted"
         return "stopped" if self.error or self.control.stopping else "finished"
 
-    def prepare(self) -> None:
-        self.device.place(self.run.model)
-        self.run.device = self.device.torch_device
-        begins_training = self.verb == "fit" and not self.run.iter
-        if self.settings.seed is not None and (begins_training or not self.run.seeded):
+    @contextlib.contextmanager
+    def in_job(self) -> Iterator[None]:
+        """Around all that involves other ranks, so that an error here leaves none waiting."""
+        run = self.run
+        run.rank = self.bus.rank = self.ranks.rank
+        run.world_size = self.ranks.size
+        with self.vigil.kept(lambda: run.iter) if self.vigil else contextlib.nullcontext():
+            yield
+
+    def prepare(self, optimizers: Iterable[Optimizer]) -> None:
+        run = self.run
+        spread(run.model, [*optimizers], self.settings.strategy, self.job, self.device)
+        run.device, self.sharding = self.device.torch_device, sharding_of(run.model)
+        begins_training = self.verb == "fit" and not run.iter
+        if self.settings.seed is not None and (begins_training or not run.seeded):
             seed_everything(self.settings.seed)
-            self.run.seeded = True  # later verbs go on drawing
+            run.seeded = True  # later verbs go on drawing
+        draw_apart(self.ranks, run.device)
+
+    def divide(self, trains: bool) -> Divide:
+        return partial(share_out, self.ranks, self.settings.shard_data, trains)
+
+    def runnable(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """`step` at this verb's precision, and with the weights gathered if they are sharded."""
+        step = autocast(step, self.settings.precision, self.run.device)
+        return self.sharding.around(step) if self.sharding else step
+
+    def share_running_stats(self) -> None:
+        """Each rank's norm layers keep their own. Rank 0's are the ones that are saved."""
+        if self.job is not None:
+            self.job.copy_from_first(running_stats(self.run.model))
 
     def emit(self, cls: type[Event], **fields: Any) -> None:
         """Publish an event and run its hooks. If nobody listens, it is not even built."""
@@ -108,8 +157,7 @@ class Session:
     def settle(self) -> None:
         """Wait for the device's numbers, and raise if they or another thread fail the run."""
         self.readout.settle()
-        if self.bus.inbox.error is not None:
-            raise self.bus.inbox.error
+        self.control.check()
 
     def execute(
         self,
@@ -126,6 +174,7 @@ class Session:
         watchdog = Watchdog(bus, self.control, self.settings.stall_timeout)
         chores = [watchdog.check, self.stopwatch.report]
         delivery = Delivery(bus, host, self.settings.drain_timeout, chores)
+        built_in = [*built_in, Subscription.of(self.vigil)] if self.vigil else built_in
         with activate(bus), made_current(run):
             try:
                 self._attempt(
@@ -135,6 +184,7 @@ class Session:
                     self._attempt(body)
                 self.recorder.in_batch = False
                 self._attempt(self.control.finish)
+                self._attempt(self._part)
                 self.signals.saved = True
                 self._attempt(self._wait_for_device)
                 chores.clear()  # a drain is no stall, and reports on itself
@@ -152,6 +202,16 @@ class Session:
                 run.session = run.stage = run.loader = run.batch = None
                 run.outputs = {}
                 self.statistics, self.timing = delivery.close(), self.stopwatch.timing()
+
+    def _part(self) -> None:
+        """The ranks' last word with each other, which gives them one status."""
+        if self.vigil is not None:
+            if self.error is None:
+                self._attempt(self.settle)
+            self.control.has_parted = True
+            if self.error is not None:
+                self.error = self.vigil.explain(self.error)
+            self.vigil.stop()
 
     def _wait_for_device(self) -> None:
         self.device.fence().synchronize()

@@ -16,11 +16,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StrictBool,
     ValidationError,
 )
 
 from evtrain.bus.delivery import DRAIN_TIMEOUT_S
 from evtrain.device.backends import Device
+from evtrain.distributed.fsdp import FSDP2
 from evtrain.errors import ConfigurationError, suggest
 from evtrain.values import local_only
 
@@ -30,6 +32,18 @@ _PRECISION_ALIASES = {
     "bf16-mixed": "bf16",
     "16": "fp16",
     "16-mixed": "fp16",
+}
+_OWN_TO_A_RANK = {
+    "max_time",
+    "device",
+    "seed",
+    "log_every_n_steps",
+    "progress_bar_refresh_rate",
+    "journal",
+    "drain_timeout",
+    "stall_timeout",
+    "default_root_dir",
+    "log_dir",
 }
 
 _Count = Annotated[int, Field(strict=True, ge=0)]
@@ -68,6 +82,8 @@ class Settings(BaseModel):
     on_nonfinite: Literal["stop", "skip"] = "stop"
     precision: _Precision = "fp32"
     device: str | torch.device | Device = "auto"
+    strategy: Literal["auto", "ddp", "fsdp2", "single"] | FSDP2 = "auto"
+    shard_data: Literal["auto"] | StrictBool = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     log_every_n_steps: PositiveInt = 1
     progress_bar_refresh_rate: NonNegativeInt | None = None
@@ -95,6 +111,11 @@ class Settings(BaseModel):
 
     def overridden(self, given: Mapping[str, Any]) -> Self:
         return self.parse({**dict(self), **given}) if given else self
+
+    def shared(self) -> dict[str, Any]:
+        """Those that all ranks must have alike."""
+        fields = {name: value for name, value in self if name not in _OWN_TO_A_RANK}
+        return fields | {"strategy": "fsdp2" if isinstance(self.strategy, FSDP2) else self.strategy}
 
     def resolved(self) -> Self:
         """With the defaults that depend on other settings filled in."""
@@ -138,6 +159,8 @@ class SettingsArguments(TypedDict, total=False):
     on_nonfinite: Literal["stop", "skip"]
     precision: Literal["fp32", "bf16", "fp16", "32-true", "bf16-mixed", "16-mixed", 32, 16]
     device: str | torch.device | Device
+    strategy: Literal["auto", "ddp", "fsdp2", "single"] | FSDP2
+    shard_data: Literal["auto"] | bool
     seed: int | None
     log_every_n_steps: int
     progress_bar_refresh_rate: int | None

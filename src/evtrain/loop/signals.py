@@ -65,7 +65,7 @@ class Signals:
         if self.hurried:
             raise KeyboardInterrupt
         if self.received is not None:
-            if callable(handler := previous[self.received]):
+            if callable(handler := previous.get(self.received)):
                 handler(self.received, None)  # Ctrl-C's raises `KeyboardInterrupt`
             if self.preempted:
                 raise SystemExit(128 + self.received)
@@ -96,6 +96,10 @@ class Signals:
         if self.received is None:
             self._mute_dead_workers()
             self._send(Stop(reason=signal.Signals(number).name))
+        self.adopt(number)
+
+    def adopt(self, number: int) -> None:
+        """Also for another rank's signal, or this rank would go on with the script alone."""
         if not self.preempted:
             self.received = number
 

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from evtrain.data.feed import Feed, total_length
+from evtrain.data.share import Filler
 from evtrain.data.sources import set_epoch
 from evtrain.device import rng
+from evtrain.distributed.data import digests
 from evtrain.errors import ConfigurationError, NonFiniteLossError
 from evtrain.events import (
     AfterTrain,
@@ -53,11 +55,14 @@ class Training:
         run = self._run = session.run
         settings = self._settings = session.settings
         self._control = session.control
-        feed = Feed(train, "training", settings.limit_train_batches)
+        feed = Feed(train, "training", settings.limit_train_batches, session.divide(trains=True))
         metainfo = getattr(feed.dataset, "metainfo", None)
         self._meta = None if metainfo is None else plain_mapping(metainfo, "The dataset's metainfo")
         if settings.overfit_batches:  # kept, so that shuffling cannot swap them for others
-            feed = Feed(self._first_batches(feed), "training", None)
+            own = [each for each in self._first_batches(feed) if type(each) is not Filler]
+            rounds = zip(*session.ranks.exchange(own, "overfit_batches"), strict=False)
+            chosen = [batch for each in rounds for batch in each]
+            feed = Feed(chosen, "training", None, session.divide(trains=True))
             val = val if val is None else feed.source
         if feed.one_shot and feed.limit is None and (settings.max_epochs or 0) > run.epoch + 1:
             raise ConfigurationError(
@@ -65,6 +70,8 @@ class Training:
                 f"{settings.max_epochs}. Pass a DataLoader, or set max_steps instead."
             )
         self._feed = feed
+        self._counts_batches = feed.share is not None and not feed.share.is_even
+        self._has_compared = settings.shard_data != "auto"
         self._evaluation = self._plan_validation(val, val_step)
         self._validation_feeds = self._evaluation.feeds if self._evaluation else []
         if self._evaluation is not None:
@@ -141,10 +148,12 @@ class Training:
             session.emit(NonFiniteLoss, loss=error.loss, step=error.step)
             raise
         finally:
+            self._updater.close()
             run.tally.objects.put_aside()
             run.position.park(run.batches_in_epoch)
             for feed in self._validation_feeds:
                 feed.close()
+        session.share_running_stats()
         session.emit(AfterTrain)
 
     def _get_ready(self) -> None:
@@ -159,9 +168,11 @@ class Training:
             set_epoch(self._feed.source, run.epoch)
         run.epoch_length = self._feed.length
         run.validation_data = [feed.source for feed in self._validation_feeds]
-        if not run.position.follow(self._feed, run.device, run.batches_in_epoch):
-            run.batches_in_epoch = 0
+        done = run.position.follow(self._feed, run.device, run.batches_in_epoch)
+        if self._session.ranks.extremes(done)[0] == 0 and run.batches_in_epoch:
+            done = run.position.begin_anew()
             run.tally.end_epoch()
+        run.batches_in_epoch = done
         run.total_steps = self._forecast.total_steps()
         self._control.start_clock()
         if run.iter and not self._has_work():
@@ -188,7 +199,7 @@ class Training:
         if done == total or time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + _REPLAY_REPORT_S
             self._session.emit(DataReplayed, done=done, total=total)
-        self._control.serve()
+        self._control.serve_alone()
         if self._control.stopping:
             raise _ReplayStopped
 
@@ -258,7 +269,7 @@ class Training:
             # Now, because an unbroken run would not call the hooks that follow at this point.
             self._control.saver.save_if_changed()
 
-        metrics = session.recorder.epoch_means("_epoch")
+        metrics = session.recorder.epoch_means(session.exchange_metrics, "_epoch")
         session.settle()
         shown = (f"{name}_epoch" for name in run.tally.prog_bar if name in run.tally.epoch_only)
         session.emit(
@@ -301,6 +312,8 @@ class Training:
             except Exception as error:
                 control.stop_or_raise(error)
                 return False
+            if self._counts_batches:
+                window = self._as_far_as_all_have(window)
             if not window or at_limit:
                 return not window
             if step(window) and val_every and run.step % val_every == 0:
@@ -312,6 +325,22 @@ class Training:
             if len(window) < size and not control.stopping:
                 return True
         return False
+
+    def _as_far_as_all_have(self, window: list[Any]) -> list[Any]:
+        """A stream does not say when it will end, so the hosts compare before each step."""
+        ranks, label = self._session.ranks, self._feed.label
+        least, most = ranks.extremes(len(window))
+        if least < most:
+            logger.warning("%s has run out on one rank, so data is left on others.", label)
+        if least and not self._has_compared:
+            self._has_compared, seen = True, ranks.exchange(digests(window[0]), "a first batch")
+            if seen[0] and seen.count(seen[0]) == len(seen):
+                logger.warning(
+                    "%s begins alike on every rank. A stream is not sharded for you: shard it by "
+                    "rank, or pass shard_data=True.",
+                    label,
+                )
+        return window[:least]
 
     def _watched_step(self, window: list[Any]) -> bool:
         """To look is slow, so generators that the data is not known to use get ever fewer looks."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from evtrain.data.batches import batch_size
-from evtrain.device.precision import LossScaling, autocast
+from evtrain.device.precision import LossScaling
 from evtrain.errors import ConfigurationError, NonFiniteLossError, suggest
 from evtrain.events import AfterTrainIter, AfterUpdate, BeforeTrainIter, BeforeUpdate, NonFiniteLoss
 from evtrain.loop.checks import check_plan, check_reached, explain_bad_loss, is_foreign
@@ -24,8 +24,10 @@ from evtrain.loop.gradients import (
     gradient_norm,
     gradients,
     masked_unless,
+    parameters,
 )
 from evtrain.loop.optimization import Optimization
+from evtrain.loop.reduction import Reduction
 from evtrain.loop.run import Run
 from evtrain.loop.session import Session
 from evtrain.loop.shortcuts import backward, stepper, zero_grad
@@ -54,9 +56,7 @@ class Updater:
         self._session, self._run, self._recorder = session, run, session.recorder
         self._optimization, self._stopwatch = optimization, session.stopwatch
         by_name: Mapping[Any, Step] = steps if isinstance(steps, Mapping) else {None: steps}
-        self._steps = {
-            name: autocast(step, settings.precision, run.device) for name, step in by_name.items()
-        }
+        self._steps = {name: session.runnable(step) for name, step in by_name.items()}
         check_plan(optimization, list(by_name), update is None, settings.precision)
         self._update, self._in_doubt = update, is_foreign(optimization, run.model)
         self._closures: dict[str | None, tuple[Step, str, list[Optimizer]]] = {}
@@ -67,6 +67,7 @@ class Updater:
         if settings.precision == "fp16":
             run.scaling = run.scaling or LossScaling(run.device)
         self._scaling = run.scaling if settings.precision == "fp16" else None
+        self._reduction = Reduction(session, update is None) if session.job else None
         self._raw_rates: list[Any] | None = None
         self._rates = Metrics({})
 
@@ -76,10 +77,16 @@ class Updater:
         self._bad_loss: float | None = None
         self._skips_in_a_row = 0
 
+    def close(self) -> None:
+        if self._reduction is not None:
+            self._reduction.close()
+
     def step(self, window: list[Any]) -> bool:
         """Train on `window`. Says whether it ended in an update, or was skipped."""
         session, run = self._session, self._run
         self._window, self._passes, self._bad_loss = window, set(), None
+        if self._reduction is not None:
+            self._reduction.begin_step(window)
         before = run.iter, run.batches_in_epoch
         self._recorder.in_batch, run.updater = True, self
         try:
@@ -106,6 +113,8 @@ class Updater:
             run.updater = None
             if self._scaling is not None:
                 self._scaling.end_update()
+        if self._reduction is not None:
+            self._reduction.end_step()
         step, updated = run.step, self._bad_loss is None
         run.iter += 1
         run.batches_in_epoch += 1
@@ -144,7 +153,10 @@ class Updater:
         scale = self._scaling.begin(name) if self._scaling else None
         repeated, stopwatch = name in self._passes, self._stopwatch
         stopwatch.enter("step")
-        weights = WindowWeights(len(window)) if len(window) > 1 else None
+        shared, first = self._reduction, not self._passes
+        weights = WindowWeights(len(window)) if len(window) > 1 and shared is None else None
+        if shared is not None:
+            shared.begin_window(optimizers)
         if repeated:
             recorder.mute_repeats(True)
             forget_pass = run.tally.objects.remember()
@@ -153,13 +165,22 @@ class Updater:
                 self._next_batch()
             run.batch, run.outputs = window[position], {}  # frees the last batch's outputs
             size = batch_size(run.batch)  # first: the step may take the batch apart
+            if shared is not None and position == shared.filler:
+                with recorder.discarding(run.model):
+                    loss = self._forward(step)
+                    recorder.record(run.outputs, size, tag)
+                shared.backward(loss, scale, 0.0, 0.0, 0)
+                continue
             loss = self._forward(step)
-            value, weight = recorder.record(run.outputs, size, tag, first_pass=not self._passes)
-            stopwatch.samples += 0 if self._passes else size
+            value, weight = recorder.record(run.outputs, size, tag, first)
+            if shared is not None:
+                shared.backward(loss, scale, value, weight, size)
+                continue
+            stopwatch.samples += size if first else 0
             scaled = loss if weights is None else weights.add(loss, weight)
             scaled = scaled if scale is None else scale(scaled)
             if not isinstance(weight, (int, float)):
-                with masked_unless(weight > 0, optimizers):
+                with masked_unless(weight > 0, parameters(optimizers)):
                     backward(scaled)
             elif weight:
                 backward(scaled)
@@ -172,6 +193,12 @@ class Updater:
         stopwatch.enter("update")
         if weights is not None:
             weights.correct(optimizers)
+        elif shared is not None:
+            mean = shared.finish_window(name)
+            if self._skips or type(mean) is float:
+                self._check(mean, 1)
+            if self._update is not None:
+                loss = torch.as_tensor(mean, dtype=shared.dtype)
         if self._scaling is not None:
             self._scaling.unscale(name, optimizers)
         elif self._skips:  # a finite loss can have a NaN gradient
@@ -276,9 +303,12 @@ class Updater:
     def _end_batch(self, step: int, closes: bool, updated: bool) -> None:
         session, recorder = self._session, self._recorder
         late = session.device.lags and not self._skips
-        metrics = recorder.commit_train(
-            closes, updated, partial(self._watch, step) if late else None
-        )
+        watch = partial(self._watch, step) if late else None
+        if self._reduction is None:
+            metrics = recorder.commit_train(closes, updated, watch, None)
+        else:
+            of_all_ranks = self._reduction.means(watch) if closes else None
+            metrics = recorder.commit_train(closes, updated, None, of_all_ranks)
         recorder.in_batch = not closes
         session.emit(
             AfterTrainIter,

@@ -43,6 +43,16 @@ class Means:
     def merge(self, other: "Means") -> None:
         self.add((name, total / weight, weight) for name, (total, weight) in other.sums.items())
 
+    @classmethod
+    def joined(cls, parts: Iterable[dict[str, list[float]]]) -> "Means":
+        """Of several ranks' sums."""
+        whole = cls()
+        for sums in parts:
+            for name, (total, weight) in sums.items():
+                pair = whole.sums.setdefault(name, [0.0, 0.0])
+                pair[0], pair[1] = pair[0] + total, pair[1] + weight
+        return whole
+
     def compute(self, without: Container[str] = ()) -> dict[str, float]:
         items = self.sums.items()
         return {name: total / weight for name, (total, weight) in items if name not in without}

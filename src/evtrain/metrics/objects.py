@@ -14,6 +14,7 @@ from evtrain.device.tensors import map_leaves
 from evtrain.errors import ConfigurationError
 
 _State = dict[str, dict[str, Any]]  # for each `Metric` inside an object, by its path
+Exchange = Callable[[Any], list[Any]]  # from this rank's value to those of all ranks
 _MAX_VALUES = 1000
 
 
@@ -80,6 +81,7 @@ def _placed(metric: Any, state: _State) -> _State:
 def _merged(metric: Any, states: list[_State]) -> _State:
     """As the library joins the states of several processes."""
     states, merged = [_placed(metric, state) for state in states], _State()
+    states = [x for x in states if any(p["_update_count"] for p in x.values())] or states
     for path, part in _parts(metric).items():
         values = merged[path] = dict(states[-1][path])
         values["_update_count"] = sum(state[path]["_update_count"] for state in states)
@@ -100,6 +102,23 @@ def preserved(metrics: Iterable[Any]) -> Iterator[None]:
     finally:
         for metric, state in states:
             _write(metric, state)
+
+
+@contextlib.contextmanager
+def _unsynced(metric: Any) -> Iterator[None]:
+    """The library's own collectives would wait for ever for a rank that has no such object."""
+    before = [(part, part._to_sync) for part in _parts(metric).values()]
+    try:
+        for part, _ in before:
+            part._to_sync = False
+        yield
+    finally:
+        for part, syncs in before:
+            part._to_sync = syncs
+
+
+def _on_host(leaf: Any) -> Any:
+    return leaf.cpu() if isinstance(leaf, Tensor) else leaf
 
 
 def scalars_of(name: str, result: Any) -> Iterator[tuple[str, Any]]:
@@ -143,19 +162,36 @@ class MetricObjects:
         if not reported:
             self.unreported.add(name)
 
-    def compute(self) -> dict[str, float]:
+    def compute(self, exchange: Exchange | None = None) -> dict[str, float]:
         """The values so far. This waits for the device."""
-        for name in self.live.keys() - self.unreported:
-            self._results[name] = self._compute(name, self.live[name])
+        names = sorted(self.live.keys() - self.unreported)
+        if exchange is None:
+            self._results |= {name: self._compute(name, self._changed(name)) for name in names}
+        else:  # a rank that had no batch has no object, and gets the values from the others
+            held = {name: self._states(name, self.live[name]) for name in names}
+            ranks = exchange(map_leaves(self._earlier | held, _on_host))
+            joined = {n: [x for rank in ranks for x in rank.get(n, ())] for n in names}
+            own: dict[str, dict[str, float]] = {}
+            try:
+                own = {name: self._compute(name, states) for name, states in joined.items()}
+            finally:
+                for results in reversed(exchange(own)) if any(ranks) else ():
+                    self._results |= results
         return {key: x for _, each in sorted(self._results.items()) for key, x in each.items()}
 
     def _states(self, name: str, metric: Any) -> list[_State]:
         return [*self._earlier.get(name, ()), self._aside.get(id(metric)) or _read(metric)]
 
-    def _compute(self, name: str, metric: Any) -> dict[str, float]:
-        with preserved([metric]):  # computing changes some
-            if name in self._earlier or id(metric) in self._aside:
-                states = self._states(name, metric)
+    def _changed(self, name: str) -> list[_State]:
+        """Nothing if the object itself has all that counts."""
+        metric = self.live[name]
+        is_apart = name in self._earlier or id(metric) in self._aside
+        return self._states(name, metric) if is_apart else []
+
+    def _compute(self, name: str, states: list[_State]) -> dict[str, float]:
+        metric = self.live[name]
+        with preserved([metric]), _unsynced(metric):  # computing changes some
+            if states:
                 _write(
                     metric, _merged(metric, states) if states[1:] else _placed(metric, states[0])
                 )
@@ -209,16 +245,18 @@ class MetricObjects:
                 _write(metric, _placed(metric, self._aside[id(metric)]))
         self._aside = {}
 
-    def state_dict(self, model: Any, may_be_over: bool) -> dict[str, Any]:
+    def state_dict(
+        self, model: Any, may_be_over: bool, exchange: Exchange | None
+    ) -> dict[str, Any]:
         """Empty if there are none. `may_be_over` says that no batch may be left to log them."""
-        if not (self.live or self._earlier):
-            return {}
-        paths = {id(each): path for path, each in metrics_in(model).items()}
+        paths = {id(each): path for path, each in metrics_in(model).items()} if self.live else {}
         homes = {name: paths[id(x)] for name, x in self.live.items() if id(x) in paths}
-        if may_be_over and self.live.keys() - homes.keys():
+        if may_be_over and (exchange or self.live.keys() - homes.keys()):
             # Part of an epoch may be too little to compute on.
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
-                self.compute()
+                self.compute(exchange)
+        if not (self.live or self._earlier):
+            return {}
         states = self._earlier | {name: self._states(name, x) for name, x in self.live.items()}
         return {
             "states": states,

@@ -1,6 +1,7 @@
 """One stage's accumulator, fed by what steps return and by `ev.log`."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,10 +9,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from evtrain.device.shards import whole
 from evtrain.errors import ConfigurationError
 from evtrain.metrics.means import Means, Sample, bad_weight, check_weight, mean_by_name
 from evtrain.metrics.media import Capture
-from evtrain.metrics.objects import MetricObjects, is_metric, scalars_of, take_batch_value
+from evtrain.metrics.objects import (
+    Exchange,
+    MetricObjects,
+    is_metric,
+    metrics_in,
+    preserved,
+    scalars_of,
+    take_batch_value,
+)
 from evtrain.metrics.readout import Entry, Readout, Scalar
 from evtrain.values import Metrics
 
@@ -65,8 +75,9 @@ class Recorder:
         self.media: list[tuple[str, Capture]] = []
         self.reported: dict[str, None] = {}  # the names of epoch means and loose values
         self.tokens = 0.0  # the sum of the "weight" that steps have returned
+        self.counts_tokens = False
+        self.passed: list[Entry] | None = None  # if a list, it is given what each step records
         self._readout = readout
-        self._counts_tokens = False
         self._entries: list[Entry] = []
         self._weight: Scalar = 1.0
         self._losses = {_REPEATED_LOSS}
@@ -138,8 +149,10 @@ class Recorder:
         given = outputs.get("weight")
         weight = self._weight = batch_size if given is None else self._checked(given)
         if given is not None and first_pass:
-            self._counts_tokens = True
-            self._entries.append((_TOKENS, weight, 0.0))
+            self.counts_tokens = True
+            if self.passed is None:  # or the count of all ranks arrives with the gradients
+                self._entries.append((_TOKENS, weight, 0.0))
+        first = len(self._entries)
         if self.logged:
             self._weigh_logged()
         start = len(self._entries)
@@ -158,7 +171,22 @@ class Recorder:
                 for name, value, _ in self._entries[start:]
                 if name == loss_name or name not in self._muted
             ]
+        if self.passed is not None:
+            self.passed += self._entries[first:]
         return loss, weight
+
+    @contextlib.contextmanager
+    def discarding(self, model: Any) -> Iterator[None]:
+        """What a step records in here does not count, in torchmetrics objects either."""
+        kept = self._entries, self.logged, self.media, self.passed
+        self._entries, self.logged, self.media, self.passed = [], [], [], []
+        forget = self.tally.objects.remember()
+        try:
+            with preserved(metrics_in(model).values()):
+                yield
+                forget()
+        finally:
+            self._entries, self.logged, self.media, self.passed = kept
 
     def _collect(self, outputs: Mapping[str, Any], tag: str, path: str, weight: Scalar) -> None:
         names = self._names.setdefault((self.prefix, tag, path), {})
@@ -187,7 +215,7 @@ class Recorder:
         if isinstance(value, _NUMBERS):
             return float(value)
         if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-            return self._readout.scalar(value)
+            return self._readout.scalar(whole(value))
         if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
             return float(value.item())
         return None
@@ -224,7 +252,11 @@ class Recorder:
     # Folding
 
     def commit_train(
-        self, closes: bool, keep: bool, watch: Callable[[float], None] | None
+        self,
+        closes: bool,
+        keep: bool,
+        watch: Callable[[float], None] | None,
+        of_all_ranks: Callable[[], dict[str, float]] | None,
     ) -> Metrics:
         """End a training batch. `watch` is shown each loss that could not be read in time."""
         entries = self._take()
@@ -232,12 +264,18 @@ class Recorder:
             self._window_names.update(entry[0] for entry in entries)
         elif self._window_names:
             self._window_names = set()
-        return self._readout.submit(entries, partial(self._fold_train, closes, keep, watch))
+        fold = partial(self._fold_train, closes, keep, watch, of_all_ranks)
+        return self._readout.submit(entries, fold)
 
     def _fold_train(
-        self, closes: bool, keep: bool, watch: Callable[[float], None] | None, samples: list[Sample]
+        self,
+        closes: bool,
+        keep: bool,
+        watch: Callable[[float], None] | None,
+        of_all_ranks: Callable[[], dict[str, float]] | None,
+        samples: list[Sample],
     ) -> dict[str, float]:
-        if self._counts_tokens:
+        if self.counts_tokens:
             self.tokens += sum(value for name, value, _ in samples if name == _TOKENS)
         if watch is not None:
             for name, value, weight in samples:
@@ -253,6 +291,8 @@ class Recorder:
             self._window = None if closes else window
             if closes and keep:
                 self.tally.means.merge(window)
+        if of_all_ranks is not None:
+            values.update(of_all_ranks())
         if closes and keep:
             self.latest.update(values)
         return values
@@ -263,7 +303,7 @@ class Recorder:
 
     def commit_held(self, keep: bool) -> Metrics:
         entries, self.held = self.held, []
-        return self._readout.submit(entries, partial(self._fold_train, True, keep, None))
+        return self._readout.submit(entries, partial(self._fold_train, True, keep, None, None))
 
     def commit_batch(self) -> Metrics:
         """End an evaluation batch, or add what a hook logged after one."""
@@ -288,11 +328,15 @@ class Recorder:
     def _fold_loose(self, samples: list[Sample]) -> dict[str, float]:
         return self._report(mean_by_name(samples, ()))
 
-    def epoch_means(self, suffix: str = "") -> Metrics:
+    def epoch_means(self, exchange: Exchange | None, suffix: str = "") -> Metrics:
         """The means so far, which also become the latest values. Waits for the device."""
         self._readout.settle()
-        means = self.tally.means.compute(self.tally.step_only | self.tally.non_scalars)
-        means |= self.tally.objects.compute()
+        tally = self.tally
+        summed, without = tally.means, tally.step_only | tally.non_scalars
+        if exchange is not None:
+            sums, left_out = zip(*exchange((summed.sums, without)), strict=True)
+            summed, without = Means.joined(sums), without.union(*left_out)
+        means = summed.compute(without) | tally.objects.compute(exchange)
         return Metrics(self._report({name + suffix: value for name, value in means.items()}))
 
     def _report(self, values: dict[str, float]) -> dict[str, float]:

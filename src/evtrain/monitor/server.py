@@ -19,6 +19,7 @@ from evtrain.bus.routes import on
 from evtrain.bus.subscriber import Service, Subscription
 from evtrain.errors import ConfigurationError, SubscriberError
 from evtrain.journal.writer import Journal
+from evtrain.launch import own_rank
 from evtrain.monitor.address import Address, listen
 
 _EXIT_S = 15.0  # a bound only: the process leaves by itself, however slow its clients are
@@ -54,17 +55,19 @@ class MonitorServer(Service):
     """
 
     def __init__(self, host: str = "127.0.0.1", port: int = 0) -> None:
-        self._listener: socket.socket | None
-        self._listener, url = listen(host, port)
-        self._endpoint = host, self._listener.getsockname()[1]
+        self._listener: socket.socket | None = None
+        self._endpoint, url = (host, port), f"http://{host}:{port}"
+        if own_rank() == 0:  # the others run the same script, and must leave it the port
+            self._listener, url = listen(host, port)
+            self._endpoint = host, self._listener.getsockname()[1]
+            weakref.finalize(self, self._listener.close)
+            _listeners.add(self._listener)
         self.address = Address(url=url)
         self._child: Child | None = None
         self._undo = contextlib.ExitStack()
         self._leaving = False
         self._next_report = 0.0
         self._described: set[type[events.Event]] = set()
-        weakref.finalize(self, self._listener.close)
-        _listeners.add(self._listener)
 
     @property
     def url(self) -> str:

@@ -141,4 +141,5 @@ class Summary(Tracker):
         self, event: events.Event, text: str, detail: str = "", is_trouble: bool = False
     ) -> None:
         stamp = event.model_dump(include={"seq", "time", "step"})
+        text = f"Rank {event.rank}: {text}" if event.rank else text
         self.notices.append(Notice(**stamp, text=text, detail=detail, is_trouble=is_trouble))

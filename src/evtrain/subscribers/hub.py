@@ -78,6 +78,7 @@ class MessageHub(Subscriber):
     """`trainer.hub`. It lags the loop a little: `await trainer.flush()` brings it up to date."""
 
     patience_s = BUILT_IN_PATIENCE_S
+    ranks = "all"
 
     def __init__(self) -> None:
         self._info: dict[str, Any] = {}

@@ -105,6 +105,10 @@ class TensorBoardLogger(Tracker):
                 self._version = claim_version(self.root_dir)
             return self._version
 
+    @version.setter
+    def version(self, version: int | str) -> None:
+        self._version = version
+
     @property
     def log_dir(self) -> Path:
         version = self.version

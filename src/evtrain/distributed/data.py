@@ -1,0 +1,181 @@
+"""Deciding which data to split between the ranks.
+
+A script may have sharded its data in any number of ways, and to split that again would lose most
+of it. So the ranks compare a few samples, and split only what they all have.
+"""
+
+import contextlib
+import copy
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from evtrain.data.combined import Composite
+from evtrain.data.loaders import has_true_length, start_worker
+from evtrain.data.share import Share
+from evtrain.data.sources import length_of
+from evtrain.device import rng
+from evtrain.device.tensors import map_leaves
+from evtrain.distributed.ranks import Ranks
+
+logger = logging.getLogger("evtrain")
+
+Choice = bool | Literal["auto"]
+_CPU = torch.device("cpu")
+_PURPOSE = "comparing the data"
+
+
+class _Look(NamedTuple):
+    """What a rank sees of one source. A field is `None` if it differs from one read to the next."""
+
+    length: float | None
+    fields: list[str | None] | None  # `None` for a stream, which a look would use up
+
+
+def share_out(
+    ranks: Ranks, choice: Choice, trains: bool, source: Any, label: str
+) -> tuple[Any, Share | None]:
+    """The source to read, and this rank's share of it."""
+    if ranks.size == 1:
+        return source, None
+    source = source if trains or choice is False else _unpadded(source, ranks.size)
+    leaves, share = list(_leaves(source)), Share(ranks.rank, ranks.size, trains)
+    looks = ranks.everywhere(lambda: [_look(each, choice) for each in leaves], _PURPOSE)
+    share.is_even = True
+    for leaf, seen in zip(leaves, zip(*looks, strict=True), strict=True):
+        if choice is True or (choice == "auto" and _are_alike(seen)):
+            share.split.add(id(leaf))
+            continue
+        share.is_even &= has_true_length(leaf) and len({each.length for each in seen}) == 1
+        is_declared = isinstance(getattr(leaf, "sampler", None), DistributedSampler)
+        if seen[0].fields is not None and not is_declared:
+            logger.warning(
+                "%s differs between the ranks, so each reads all of its own. If that is meant, "
+                "pass shard_data=False. If not, seed what makes the data.",
+                label,
+            )
+    share.is_all_split = all(id(each) in share.split for each in leaves)
+    _agree_on_order(ranks, share, [each for each in leaves if id(each) in share.split])
+    if share.is_all_split and not trains:  # no round is padded, so parts would fall out of step
+        share.split = {id(source)}
+    share.length = share.length_of(source)
+    if trains:
+        lengths: list[Any] = ranks.exchange(share.length, _PURPOSE)
+        share.length = None if None in lengths else min(lengths)
+    return source, share
+
+
+def _agree_on_order(ranks: Ranks, share: Share, split: list[Any]) -> None:
+    """Training shuffles as rank 0 would on its own. Evaluation does the same in every pass."""
+    found = rng.data_generators(split).items()
+    own = {n: each for n, each in found if ".dataset." not in n and ".data_source." not in n}
+    shared = rng.global_generators(_CPU)
+    with contextlib.nullcontext() if share.trains else _seeded(shared):
+        states, share.random = ranks.broadcast((rng.read(own), rng.read(shared)), _PURPOSE)
+    rng.restore(own, states)
+
+
+def _leaves(source: Any) -> Iterator[Any]:
+    if isinstance(source, Composite) and type(source).__iter__ is Composite.__iter__:
+        for part in source.sources:
+            yield from _leaves(part)
+    else:
+        yield source
+
+
+def _unpadded(source: Any, size: int) -> Any:
+    """A `DistributedSampler` repeats samples to even the ranks out, and a mean would count them."""
+    sampler = getattr(source, "sampler", None)
+    if type(sampler) is not DistributedSampler or sampler.num_replicas != size:
+        return source
+    whole = DistributedSampler[Any](sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+    source, batcher = copy.copy(source), copy.copy(source.batch_sampler)
+    if batcher is not None:
+        batcher.sampler = whole
+    vars(source).update(sampler=whole, batch_sampler=batcher, _iterator=None)
+    return source
+
+
+@contextlib.contextmanager
+def _seeded(generators: rng.Generators) -> Iterator[None]:
+    with rng.forked(generators):
+        for generator in generators.values():
+            generator.seed(0)
+        yield
+
+
+def _look(source: Any, choice: Choice) -> _Look:
+    length = length_of(source)
+    is_loader = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
+    if choice != "auto" or not (is_loader or isinstance(source, Sequence)):
+        return _Look(length, None)
+    if not is_loader:
+        return _Look(length, [*digests([source[0], source[-1]] if source else [])])
+    with _seeded({**rng.global_generators(_CPU), **rng.data_generators(source)}):
+        indices = _first_indices(source)
+        # In a worker if the loader has any: a dataset may open files that must not be forked.
+        reader = DataLoader(
+            _Probe(source),
+            batch_size=None,
+            sampler=[indices],
+            num_workers=min(1, source.num_workers),
+            worker_init_fn=partial(start_worker, source.worker_init_fn),
+            multiprocessing_context=source.multiprocessing_context,
+        )
+        (fields,) = reader
+    return _Look(length, [*digests([len(source.dataset) if length else 0, indices]), *fields])
+
+
+def _first_indices(loader: DataLoader[Any]) -> list[Any]:
+    """From a copy, because a sampler may count its passes."""
+    is_batched = loader.batch_sampler is not None
+    sampler: Any = copy.copy(loader.batch_sampler if is_batched else loader.sampler)
+    if isinstance(sampler, BatchSampler):
+        sampler.sampler = copy.copy(sampler.sampler)
+    for first in sampler:
+        return list(first) if is_batched else [first]
+    return []
+
+
+class _Probe(Dataset[Any]):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+
+    def __getitem__(self, indices: list[Any]) -> list[str | None]:
+        dataset, ends, reads = self.dataset, indices[:1] + indices[1:][-1:], []
+        for _ in range(2):
+            with _seeded({**rng.global_generators(_CPU), **rng.data_generators(dataset)}):
+                fetch = getattr(dataset, "__getitems__", None)
+                reads.append(digests(fetch(ends) if fetch and ends else [dataset[i] for i in ends]))
+        if len(reads[0]) != len(reads[1]):
+            return []
+        return [one if one == other else None for one, other in zip(*reads, strict=True)]
+
+
+def digests(value: Any) -> list[str]:
+    """One for each array, image, number and text in it."""
+    found = []
+
+    def note(leaf: Any) -> None:
+        if isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
+            leaf = leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        if isinstance(leaf, str | bytes | int | float):
+            found.append(hashlib.sha256(ascii(leaf).encode()).hexdigest())
+        elif hasattr(leaf, "tobytes") and getattr(leaf, "dtype", None) != "O":
+            found.append(hashlib.sha256(leaf.tobytes()).hexdigest())
+
+    map_leaves(value, note)
+    return found
+
+
+def _are_alike(looks: Sequence[_Look]) -> bool:
+    fields = [each.fields for each in looks if each.fields is not None]
+    if len(fields) < len(looks) or len({each.length for each in looks}) > 1:
+        return False
+    return all(None in column or len({*column}) == 1 for column in zip(*fields, strict=False))

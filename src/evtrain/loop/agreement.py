@@ -1,0 +1,228 @@
+"""The step boundary on several ranks: whatever one is told, all do, at the same step.
+
+In training, a rank that has something to say sets a flag that travels with the gradients. Only
+then do the hosts meet, in one collective. They also meet where they wait for each other anyway.
+"""
+
+import contextlib
+import itertools
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from queue import Empty
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from evtrain.bus.inbox import Ticket
+from evtrain.commands import Command
+from evtrain.data.combined import END
+from evtrain.device.tensors import map_leaves
+from evtrain.distributed.ballot import MAX_METRICS, Ballot
+from evtrain.distributed.ranks import portable
+from evtrain.errors import ConfigurationError
+from evtrain.loop.control import CONGESTED_POLL_S, PAUSED_POLL_S, Control
+
+if TYPE_CHECKING:
+    from evtrain.loop.session import Session
+
+LAG = 2  # ballots that a device which lags may be behind by, so that reading one drains no queue
+_EVALUATION_MEETS_EVERY_S = 0.25
+
+
+class _Note(NamedTuple):
+    """What a rank brings to a meeting."""
+
+    commands: list[tuple[Command, bool]]  # and whether its hook has run before
+    is_out_of_time: bool
+    wants_save: bool
+    is_congested: bool
+    names: list[str]
+    extra: Any
+
+
+class SharedControl(Control):
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self.proposed: list[str] = []  # metrics that have no place on the ballot yet
+        self.places: dict[str, int] = {}
+        self._ranks = session.ranks
+        self._ballots: deque[Ballot] = deque()
+        self._has_voted = self._is_held_up = False
+        self._unsaid: list[Ticket] = []
+        self._agenda: deque[Ticket] = deque()
+
+    def start_clock(self) -> None:
+        super().start_clock()
+        self.stopping = any(self._ranks.exchange(self.stopping, "the start of a fit"))
+        self.adopt([])
+
+    # The ballot
+
+    def propose(self, names: Iterable[str]) -> None:
+        if len(self.places) < MAX_METRICS:
+            self.proposed += [name for name in names if name not in self.proposed]
+
+    def adopt(self, proposals: Iterable[list[str]]) -> None:
+        terms = self._session.run.terms
+        names = dict.fromkeys(itertools.chain(terms.get("names", ()), *proposals))
+        terms["names"], self.proposed = list(names)[:MAX_METRICS], []
+        self.places.update((name, place) for place, name in enumerate(terms["names"]))
+
+    def wants_meeting(self) -> bool:
+        has_news = bool(self.proposed) or not self._queue.empty()
+        return has_news or self._is_out_of_time() or self._wants_save() or self._is_congested()
+
+    def note(self, ballot: Ballot) -> None:
+        self._ballots.append(ballot)
+        self._has_voted = True
+
+    def _is_called(self) -> bool:
+        """Without a ballot since the last boundary, nobody has had the chance to call."""
+        is_called, self._has_voted = not self._has_voted, False
+        while len(self._ballots) > (LAG if self._session.device.lags else 0):
+            ballot = self._ballots.popleft()
+            is_called |= ballot.calls_meeting
+            if ballot.has_strayed:
+                raise ConfigurationError(
+                    "The ranks have run different sharded parts of the model, whose weights FSDP2 "
+                    "would mix up. With ev.FSDP2(shard=fn), shard only what every step runs."
+                )
+        return is_called
+
+    def _is_out_of_time(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def _wants_save(self) -> bool:
+        return self.saver is not None and self.saver.is_overdue()
+
+    def _is_congested(self) -> bool:
+        return bool(self._bus.blocking) and self._bus.congested()
+
+    # Boundaries
+
+    def boundary(self) -> None:
+        if self._is_called() or (self.saver is not None and self.saver.is_due()):
+            self._meet()
+        if self.saver is not None:
+            self.saver.save_if_due()
+        self._hold()
+
+    def serve(self, waits: bool = True) -> None:
+        if self._is_called():
+            self._meet()
+        self._hold()
+
+    def serve_alone(self) -> None:
+        self.served_at = time.monotonic()
+
+    def stop_or_raise(self, error: Exception) -> None:
+        raise error  # the others wait in a collective
+
+    def check(self) -> None:
+        if self.has_parted:
+            return super().check()
+        signals, own = self._session.signals, self._bus.inbox.error
+        word = signals.received, own and portable(own, self._ranks.rank)
+        numbers, errors = zip(*self._ranks.exchange(word, "a step boundary"), strict=True)
+        for number in filter(None, numbers):
+            signals.adopt(number)
+        if error := own or next(filter(None, errors), None):
+            raise error
+
+    def _hold(self) -> None:
+        """While paused the ranks go on meeting, so no collective waits for long."""
+        self.served_at = time.monotonic()
+        while not self.stopping:
+            is_paused = self._paused and not self._pause_lifted
+            if not (is_paused or self._is_held_up):
+                return
+            with self._session.stopwatch.during("paused" if is_paused else "subscribers"):
+                self._take(PAUSED_POLL_S if is_paused else CONGESTED_POLL_S)
+                notes = self._exchange_notes(None)
+            self._act_on(notes)
+            if is_paused:
+                self.served_at = time.monotonic()
+
+    def paced(self, batches: Iterator[Any], idle: Callable[[Any], None]) -> Iterator[Any]:
+        """The ranks meet after as many batches as take a moment, or after each if sharded."""
+        is_sharded, stride, seconds, spare = self._session.sharding is not None, 0, 0.0, END
+        while True:
+            head = next(batches, END)
+            if is_sharded and head is not END:
+                spare = map_leaves(head, lambda leaf: leaf)  # a step may take its batch apart
+            self._has_voted = False
+            has_more, has_spare, times = zip(
+                *self._meet((head is not END, spare is not END, seconds)), strict=True
+            )
+            self._hold()
+            if self.stopping or not any(has_more):
+                return
+            fits = int(stride * _EVALUATION_MEETS_EVERY_S / max(*times, 1e-6))
+            stride, started = 1 if is_sharded else max(1, min(fits, 8 * stride)), time.monotonic()
+            if is_sharded and not all(has_spare):
+                lender = has_spare.index(True)
+                lent = spare if lender == self._ranks.rank else None
+                spare = self._ranks.exchange(lent, "lending a batch")[lender]
+            if head is not END:
+                for batch in itertools.chain([head], itertools.islice(batches, stride - 1)):
+                    self.served_at = time.monotonic()
+                    yield batch
+            elif is_sharded:
+                idle(map_leaves(spare, lambda leaf: leaf))
+            seconds = time.monotonic() - started
+
+    # Meetings
+
+    def _meet(self, extra: Any = None) -> list[Any]:
+        """Returns each rank's `extra`."""
+        notes = self._exchange_notes(extra)
+        self._act_on(notes)
+        return [note.extra for note in notes]
+
+    def _take(self, wait_s: float) -> None:
+        """An error is left to `check`, which finds it in the inbox."""
+        with contextlib.suppress(Empty):
+            while True:
+                if isinstance(item := self._queue.get(timeout=wait_s), Ticket):
+                    self._unsaid.append(item)
+                wait_s = 0
+
+    def _exchange_notes(self, extra: Any) -> list[_Note]:
+        self._take(0)
+        self._ballots.clear()  # what they call for is on the table now
+        commands = [(each.command, each.repeated) for each in self._unsaid]
+        flags = self._is_out_of_time(), self._wants_save(), self._is_congested()
+        has_trouble = self._bus.inbox.error is not None
+        own = _Note(commands, *flags, self.proposed, extra), has_trouble
+        notes, troubles = zip(*self._ranks.exchange(own, "a step boundary"), strict=True)
+        if any(troubles):
+            self.check()
+        return list(notes)
+
+    def _act_on(self, notes: list[_Note]) -> None:
+        self._agenda += self._merged(notes)
+        self.adopt(note.names for note in notes)
+        self.stopping |= any(note.is_out_of_time for note in notes)
+        self._is_held_up = any(note.is_congested for note in notes)
+        while self._agenda:
+            self._serve_ticket(self._agenda.popleft())
+        if self.saver and any(note.wants_save for note in notes) and not self.stopping:
+            self.saver.save()
+
+    def _merged(self, notes: list[_Note]) -> list[Ticket]:
+        """A hook runs on every rank, so a command that several of them bring counts once."""
+        tickets: dict[tuple[str, int], Ticket] = {}
+        own, self._unsaid = self._unsaid, []
+        for rank, note in enumerate(notes):
+            counts = Counter[str]()
+            for index, (command, repeated) in enumerate(note.commands):
+                counts[text := command.model_dump_json()] += 1
+                ticket = tickets.setdefault((text, counts[text]), Ticket(command))
+                ticket.repeated |= repeated
+                if rank == self._ranks.rank:
+                    ticket.add_done_callback(own[index].resolve)
+        return list(tickets.values())
+
+    def finish(self) -> None:
+        while self._unsaid or self._agenda:
+            (self._unsaid or self._agenda).pop().reject("the run has ended")
+        super().finish()

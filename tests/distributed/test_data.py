@@ -1,0 +1,206 @@
+"""Which samples each rank gets."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from kit import batches, echo_step, quiet
+from ranks import STRATEGIES, logged, mlp, on_ranks, the_same
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+
+import evtrain as ev
+
+VALUES = torch.arange(12.0)
+
+
+class Stream(IterableDataset):
+    def __init__(self, values):
+        self.values = values
+
+    def __iter__(self):
+        return iter(self.values)
+
+
+class Noisy(Dataset):
+    """Its noise follows no seed, and its samples say which they are."""
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return index, np.random.default_rng().random()
+
+
+class KnowsItsRank:
+    def __iter__(self):
+        return iter(range(torch.distributed.get_rank(), 12, 2))
+
+
+class ShufflesInPython:
+    def __iter__(self):
+        left = list(range(12))
+        return (left.pop(random.randrange(len(left))) for _ in range(12))
+
+
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+SOURCES = {
+    "shuffled": lambda rank: DataLoader(VALUES, 2, shuffle=True),
+    "workers": lambda rank: DataLoader(VALUES, 2, True, num_workers=1, persistent_workers=True),
+    "own generator": lambda rank: DataLoader(VALUES, 2, shuffle=True, generator=seeded(rank)),
+    "own sampler": lambda rank: DataLoader(VALUES, 2, sampler=ShufflesInPython()),
+    "own loader": lambda rank: OwnLoader(VALUES, 2, shuffle=True),
+    "unseeded noise": lambda rank: DataLoader(Noisy(), 2, shuffle=True),
+    "combined": lambda rank: ev.CombinedLoader([DataLoader(VALUES, 2, shuffle=True), range(6)]),
+    "sharded": lambda rank: DataLoader(VALUES, 2, sampler=DistributedSampler(VALUES, 2, rank)),
+    "list": lambda rank: list(VALUES.split(2)),
+    "sharded by a subset": lambda rank: DataLoader(Subset(VALUES, range(rank, 12, 2)), 2),
+    "sharded by a sampler": lambda rank: DataLoader(VALUES, 2, sampler=KnowsItsRank()),
+    "sharded stream": lambda rank: DataLoader(Stream(VALUES[rank::2]), 2),
+}
+
+
+def seen_by(trainer, stage="train"):
+    epochs = {}
+
+    def note(event, run):
+        batch = run.batch[0] if isinstance(run.batch, list) else run.batch
+        epochs.setdefault(run.epoch, []).extend(batch.tolist())
+
+    trainer.hook(ev.BeforeTrainIter if stage == "train" else ev.BeforeValIter)(note)
+    return epochs
+
+
+def noisy_step(model, batch):
+    random.random(), torch.rand(())  # as dropout would
+    return model.w * 1
+
+
+def read_all(rank):
+    found = {}
+    for name, source in SOURCES.items():
+        trainer = quiet(noisy_step, max_epochs=2, seed=rank)
+        train, val = seen_by(trainer), seen_by(trainer, "val")
+        trainer.fit(source(rank), source(rank), num_sanity_val_steps=0)
+        found[name] = train, val
+    return found
+
+
+def test_every_epoch_covers_the_data_once_whoever_has_sharded_it():
+    first, second = on_ranks(2, read_all)
+    for index, name in enumerate(SOURCES):
+        for one, other in zip(first[name], second[name], strict=True):
+            for epoch in (0, 1):
+                assert sorted(one[epoch] + other[epoch]) == VALUES.tolist(), name
+        is_reshuffled = first[name][0][0] != first[name][0][1]
+        assert is_reshuffled == (index <= list(SOURCES).index("sharded")), name
+
+
+def padded(rank):
+    values = torch.arange(1.0, 6)
+    data = DataLoader(values, sampler=DistributedSampler(values, 2, rank, shuffle=False))
+    trainer = quiet(echo_step)
+    return trainer.validate(data), torch.cat(trainer.predict(data, lambda model, x: x)).tolist()
+
+
+def test_the_padding_of_a_distributed_sampler_is_not_evaluated():
+    assert the_same(on_ranks(2, padded)) == ({"val/loss": 3}, [1, 2, 3, 4, 5])
+
+
+def uneven_streams(rank, strategy):
+    def step(model, batch):
+        return model(batch.expand(4)).sum() * 0 + batch.mean()
+
+    values = torch.arange(8.0).split([3, 5])[rank % 2]
+    trainer = quiet(step, model=mlp(), strategy=strategy, max_epochs=2, num_sanity_val_steps=0)
+    val = seen_by(trainer, "val")
+    with logged() as messages:
+        result = trainer.fit(DataLoader(Stream(values)), DataLoader(Stream(values)))
+    return result.step, result.metrics["val/loss"], val[0], messages
+
+
+@pytest.mark.parametrize(("size", "mean"), [(2, 3.5), (3, 31 / 11)])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_training_ends_with_the_shortest_stream_and_validation_reads_all(size, mean, strategy):
+    steps, losses, seen, messages = zip(*on_ranks(size, uneven_streams, strategy), strict=True)
+    assert (the_same(steps), the_same(losses)) == (6, pytest.approx(mean))
+    assert seen[0] + seen[1] == list(range(8))
+    assert "data is left on others" in "".join(text for each in messages for text in each)
+
+
+def short_ends(rank):
+    found = {}
+    for name, options in {"kept": {}, "dropped": {"drop_last": True}}.items():
+        trainer, totals = quiet(echo_step), []
+        trainer.hook(ev.BeforeTrain)(lambda event, run, add=totals.append: add(run.total_steps))
+        result = trainer.fit(DataLoader(torch.arange(7.0), 2, **options))
+        found[name] = totals[0], result.step, result.metrics["train/loss_epoch"]
+    overfit = quiet(echo_step, overfit_batches=2, max_epochs=2)
+    found["overfit"] = overfit.fit(DataLoader(VALUES, 2), [0]).metrics["val/loss"]
+    return found
+
+
+def test_a_short_last_round_counts_each_sample_once_or_is_dropped_as_asked():
+    found = the_same(on_ranks(2, short_ends))
+    assert found == {"kept": (2, 2, 3), "dropped": (1, 1, 1.5), "overfit": 3.5}
+
+
+def told(rank):
+    found = {}
+    for choice in ("auto", True, False):
+        trainer = quiet(echo_step, shard_data=choice)
+        seen = seen_by(trainer)
+        with logged() as messages:
+            trainer.fit(DataLoader(Stream(VALUES[:4])))
+        found[choice] = seen[0], "".join(messages)
+    return found
+
+
+def test_a_stream_that_all_ranks_have_is_pointed_out_and_can_be_split():
+    first, second = on_ranks(2, told)
+    assert "shard_data=True" in first["auto"][1] + second["auto"][1]
+    assert (first[True], second[True]) == (([0, 2], ""), ([1, 3], ""))
+    assert first[False] == second[False] == ([0, 1, 2, 3], "")
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.rand(())
+
+
+def augmentations(rank):
+    found = []
+    for options in ({}, {"sampler": DistributedSampler(range(4), 2, rank)}):
+        trainer = quiet(echo_step)
+        seen = seen_by(trainer)
+        trainer.fit(DataLoader(Augmented(), num_workers=1, generator=seeded(0), **options))
+        found.append(seen[0])
+    return found
+
+
+def test_no_two_samples_are_augmented_alike():
+    for one, other in zip(*on_ranks(2, augmentations), strict=True):
+        assert len({*one, *other}) == 4
+
+
+def nothing(rank):
+    with pytest.raises(ev.ConfigurationError, match="validation data is empty"):
+        quiet().validate(DataLoader([]))
+    with pytest.raises(ev.ConfigurationError, match="batch_size samples for each rank"):
+        quiet().fit(DataLoader(VALUES[:3], 2, drop_last=True))
+    return quiet().fit(batches(1, 2)).step
+
+
+def test_empty_data_is_refused_on_every_rank_and_the_job_goes_on():
+    assert on_ranks(2, nothing) == [1, 1]
