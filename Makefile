@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint bench stall observed stress
+.PHONY: demo test lint bench ranks stall observed stress
 
 demo: $(VENV)/.core
 	$(BIN)/evtrain demo
@@ -19,6 +19,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+ranks: $(VENV)/.bench
+	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+		benchmarks/two_ranks.py $(ARGS)
 
 stall: $(VENV)/.bench
 	$(BIN)/python benchmarks/save_stall.py $(ARGS)

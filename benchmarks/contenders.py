@@ -69,7 +69,7 @@ def ignite(model, optimizer, data, folder, device):
     return fit
 
 
-def lightning(model, optimizer, data, folder, device):
+def lightning(model, optimizer, data, folder, device, **options):
     import lightning.pytorch as pl
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -98,12 +98,12 @@ def lightning(model, optimizer, data, folder, device):
 
     trainer = pl.Trainer(
         accelerator=device,
-        devices=1,
         max_epochs=1,
         log_every_n_steps=1,
         logger=pl.loggers.TensorBoardLogger(folder),
         callbacks=[pl.callbacks.TQDMProgressBar()],
         enable_model_summary=False,
+        **{"devices": 1, **options},
     )
     return lambda: trainer.fit(Module(), Batches())
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import secrets
 import select
+import socket
 import subprocess
 import sys
 import textwrap
@@ -139,6 +141,16 @@ def run_script(source):
     done = subprocess.run(**script(source), capture_output=True, timeout=120)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout.decode(), done.stderr.decode()
+
+
+def free_ports(count):
+    """Below the range of outgoing connections, one of which could take a port before its server."""
+    ports = set()
+    while len(ports) < count:
+        port = 20_000 + secrets.randbelow(10_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 def files_in(folder):

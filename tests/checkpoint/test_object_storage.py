@@ -15,20 +15,12 @@ import fsspec
 import pytest
 import torch
 from job import Job
-from kit import ROOT, WAIT_S, Scale, at_step, ones, quiet
+from kit import ROOT, WAIT_S, Scale, at_step, free_ports, ones, quiet
 from upath import UPath
 
 import evtrain as ev
 
 KEYS = {"AWS_ACCESS_KEY_ID": "evtrain", "AWS_SECRET_ACCESS_KEY": "only-for-tests"}
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import socket
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -11,7 +10,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from kit import WAIT_S, at_step, board, classify, curve, dataset, loader, loud, quiet, record
+from kit import (
+    WAIT_S,
+    at_step,
+    board,
+    classify,
+    curve,
+    dataset,
+    free_ports,
+    loader,
+    loud,
+    quiet,
+    record,
+)
 from late_device import LateDevice
 from ranks import STRATEGIES, mlp, momentum, on_ranks, the_same, weights_of
 from torch import nn
@@ -262,9 +273,7 @@ def one_of_each(rank, port):
 
 
 def test_the_job_has_one_folder_bar_and_monitor_which_shows_trouble_on_any_rank():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    (folder, subscribers, notices), second = on_ranks(2, one_of_each, port)
+    (folder, subscribers, notices), second = on_ranks(2, one_of_each, *free_ports(1))
     assert [folder] == [second[0]] == [path.absolute() for path in Path("runs").iterdir()]
     assert {"ProgressBar", "TensorBoardLogger", "Journal", "MonitorServer"} < subscribers
     assert second[1] == {"MessageHub", "broken"}
