@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from job import Job
-from kit import adam, classify, files_in, loader, quiet
+from kit import adam, classify, cli, files_in, loader, quiet
 from ranks import STRATEGIES, logged, mlp, on_ranks, the_same, weights_of
 from torch import nn
 
@@ -121,6 +121,8 @@ def test_shards_are_plain_files_and_load_as_a_plain_state_dict():
         torch.load(file, weights_only=True)
     piece = torch.load(Path("run/checkpoints", name, pieces[1]))["model.pt/2.weight"]
     assert (piece["offset"], piece["data"].shape) == ((2, 0), (1, 4))
+    facts = json.loads(cli("inspect", "run", "--json").stdout)
+    assert (facts["ranks"], facts["weights"]["2.weight"]) == (2, "float32 [3, 4]")
     loaded = ev.load_weights("run")
     assert {type(each) for each in loaded.values()} == {torch.Tensor}
     assert "0.weight" not in loaded

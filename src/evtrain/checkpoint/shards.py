@@ -64,6 +64,17 @@ def _dims(value: Any, key: str) -> list[int | None]:
     return [getattr(each, "dim", None) for each in value.placements]
 
 
+def _is_stub(value: Any) -> bool:
+    return isinstance(value, dict) and value.get(TAG) == "sharded"
+
+
+def outline(value: Any) -> Any:
+    """For a stub, a tensor of its shape and type that has no data."""
+    if not _is_stub(value):
+        return value
+    return torch.empty(value["shape"], dtype=value["dtype"], device="meta")
+
+
 def load(saved: Saved, names: list[str], mesh: Any, device: torch.device | None = None) -> Files:
     """These files, with their tensors sharded over `mesh`, or without one whole."""
     files = {name: saved.load(name, device) for name in names}
@@ -72,7 +83,7 @@ def load(saved: Saved, names: list[str], mesh: Any, device: torch.device | None 
     wanted: dict[str, _Target] = {}
 
     def allocate(value: Any, _: str) -> Any:
-        if not (isinstance(value, dict) and value.get(TAG) == "sharded"):
+        if not _is_stub(value):
             return value
         if value["key"] not in wanted:
             wanted[value["key"]] = _Target(value, mesh)

@@ -119,18 +119,21 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Verify a checkpoint, and say what it holds."""
-    from evtrain.checkpoint import places, reading
+    from evtrain.checkpoint import places, reading, shards
 
     def load(saved: Any) -> tuple[Any, dict[str, Any]]:
-        return saved, {name: saved.load(name) for name in saved.manifest.files}
+        contents = ((name, saved.load(name)) for name in saved.manifest.files)  # verifies each
+        return saved, {name: x for name, x in contents if name in (places.MODEL, places.STATE)}
 
     with one_line_errors():
         saved, files = reading.read(places.locate(checkpoint), load, best)
     manifest, state = saved.manifest, files[places.STATE]
-    weights = {name: x for name, x in files[places.MODEL].items() if hasattr(x, "shape")}
+    outlines = {name: shards.outline(x) for name, x in files[places.MODEL].items()}
+    weights = {name: x for name, x in outlines.items() if hasattr(x, "shape")}
     facts = {
         "path": str(saved.path),
         **manifest.model_dump(mode="json", include={"format_version", "step", "epoch", "iter"}),
+        "ranks": manifest.world_size,
         "bytes": sum(entry.bytes for entry in manifest.files.values()),
         "tensors": len(weights),
         "elements": sum(x.numel() for x in weights.values()),
