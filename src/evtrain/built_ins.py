@@ -17,7 +17,7 @@ from evtrain.checkpoint.options import Checkpoint
 from evtrain.checkpoint.restoring import Resumption
 from evtrain.device import rng
 from evtrain.distributed.ranks import Ask
-from evtrain.distributed.strategy import job_for
+from evtrain.distributed.strategy import claim_once
 from evtrain.errors import CheckpointError, ConfigurationError
 from evtrain.files import LOCK
 from evtrain.journal.writer import Journal
@@ -135,8 +135,7 @@ class BuiltIns:
 
     def _one_version(self, root: Path, claim: Callable[[], int]) -> int:
         """For the whole job, whichever of its ranks looks first."""
-        job = job_for(self._strategy)
-        return int(job.once(f"folder/{self._number}/{root}", claim)) if job else claim()
+        return claim_once(self._strategy, f"folder/{self._number}/{root}", claim)
 
     def configure(self, settings: Settings, overridden: Collection[str]) -> None:
         """Follow one call's settings. A folder that it names is kept for later calls."""

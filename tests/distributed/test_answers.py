@@ -303,9 +303,52 @@ def test_an_update_takes_one_collective_however_many_batches_it_has():
     assert reductions == 3  # one for each layer
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def in_half(rank, strategy):
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    found = [train("clipping", 2, precision=each, strategy=strategy) for each in ("bf16", "fp16")]
+    if strategy == "fsdp2":
+        policy = MixedPrecisionPolicy(torch.bfloat16)
+        found.append(train("clipping", 2, strategy=ev.FSDP2(mp_policy=policy)))
+    return found
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_mixed_precision_keeps_the_ranks_together(precision, strategy):
-    results = on_ranks(2, lambda rank: train("plain", 2, precision=precision, strategy=strategy))
-    loss = train("plain", 4, precision=precision)["metrics"]["val/loss"]
-    assert the_same(results)["metrics"]["val/loss"] == pytest.approx(loss, abs=0.03)
+def test_mixed_precision_keeps_the_ranks_together(strategy):
+    loss = train("clipping", 4)["metrics"]["val/loss"]
+    for each in the_same(on_ranks(2, in_half, strategy)):
+        assert each["metrics"]["val/loss"] == pytest.approx(loss, abs=0.03)
+
+
+def second_fit(batch_size, **settings):
+    failures = [2]
+
+    def step(model, batch):
+        outputs = classify(model, batch)
+        if ev.current_run().iter in failures and failures.pop():
+            raise ValueError
+        return outputs
+
+    trainer = quiet(step, momentum, mlp(), accumulate_grad_batches=3, **settings)
+    data = loader(24, batch_size)
+    with pytest.raises(ValueError, match=r"^$"):
+        trainer.fit(data)
+    trainer.fit(data)
+    return weights_of(trainer.model)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_window_in_which_all_ranks_failed_leaves_nothing_to_the_next_fit(strategy):
+    actual = the_same(on_ranks(2, lambda rank: second_fit(2, strategy=strategy)))
+    torch.testing.assert_close(actual, second_fit(4), rtol=0, atol=1e-6)
+
+
+def test_a_torch_that_cannot_reduce_unused_shards_still_takes_fillers_and_weight_0():
+    def older(rank):
+        from torch.distributed.fsdp import FSDPModule
+
+        if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+            del FSDPModule.set_reduce_scatter_unused_params
+        return train("tokens", 2, strategy="fsdp2")["weights"]
+
+    torch.testing.assert_close(the_same(on_ranks(2, older)), train("tokens", 4)["weights"])

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from job import Job
-from kit import adam, classify, cli, files_in, loader, quiet
+from kit import adam, classify, cli, dataset, files_in, loader, quiet
 from ranks import STRATEGIES, logged, mlp, on_ranks, the_same, weights_of
 from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import evtrain as ev
 
@@ -56,7 +57,10 @@ def test_on_as_many_ranks_a_resume_is_exact(size, strategy):
 def leg(batch_size, until, log_dir="run", **settings):
     trainer = quiet(classify, adam, mlp(), checkpoint=True, log_dir=log_dir, hooks=[ev.EMA(0.5)])
     with logged() as messages:
-        data = loader(90, batch_size, shuffle=True)
+        samples = dataset(36)
+        data = DataLoader(
+            samples, batch_sampler=BatchSampler(RandomSampler(samples), batch_size, False)
+        )
         result = trainer.fit(data, resume="auto", max_steps=until, seed=1, **settings)
     return weights_of(trainer.model), dict(result.metrics), "".join(messages)
 
@@ -68,10 +72,10 @@ def test_a_run_moves_between_sizes_and_strategies_and_goes_on_where_it_was():
         arguments = 6 // size, 4 * number, strategy
         found = on_ranks(size, lambda _, *given: leg(*given[:2], strategy=given[2]), *arguments)
         said += "".join(messages for *_, messages in found)
-    weights, metrics, messages = leg(6, 24)
+    weights, metrics, messages = leg(6, 28)
     assert "saved by 2 ranks, and this job has 3. It goes on from the same point" in said
     assert "saved by 3 ranks, and this job has 1" in messages
-    expected = leg(6, 24, "whole")
+    expected = leg(6, 28, "whole")
     torch.testing.assert_close((weights, metrics), expected[:2], rtol=0, atol=1e-5)
     torch.testing.assert_close(ev.load_weights("run"), ev.load_weights("whole"), rtol=0, atol=1e-5)
 
@@ -79,7 +83,7 @@ def test_a_run_moves_between_sizes_and_strategies_and_goes_on_where_it_was():
 def samples_seen(rank, until):
     trainer, seen = quiet(checkpoint=True, log_dir="run", max_epochs=1, max_steps=until), []
     trainer.hook(ev.BeforeTrainIter)(lambda event, run: seen.extend(run.batch.tolist()))
-    trainer.fit(torch.utils.data.DataLoader(torch.arange(20.0), 2, shuffle=True), resume="auto")
+    trainer.fit(DataLoader(torch.arange(20.0), 2, shuffle=True), resume="auto")
     return seen
 
 

@@ -127,6 +127,8 @@ def test_a_stop_does_not_wait_for_the_end_of_a_validation(strategy):
 def long_pause(rank):
     dist.init_process_group("gloo")
     made, trainer = dist.group.WORLD, job()
+    assert rank or trainer.log_dir.name == "version_0"  # a look that the others do not join
+    dist.barrier()
     trainer.validate(loader(4))
 
     @trainer.hook(ev.CommandApplied)
@@ -309,6 +311,9 @@ def mistakes(rank):
             return self.experts[rank](x) + 2 * self.experts[1 - rank](x)
 
     refused("different sharded parts", quiet(classify, model=Experts(), strategy="fsdp2"))
+    frozen = quiet(classify, model=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    frozen.model[rank].requires_grad_(False)
+    refused("frozen different parameters", frozen)
     alone = job(strategy="single").fit(loader()).step if rank else 5
     return alone, asyncio.run(job().afit(loader())).step
 
@@ -329,6 +334,8 @@ def test_bad_options_name_their_cause(monkeypatch):
         ev.FSDP2(mp_polcy=None)
     with pytest.raises(ev.ConfigurationError, match='ranks of print must be "all"'):
         job().on(ev.AfterRun, ranks="every")(print)
+    with pytest.raises(ev.ConfigurationError, match="with one process `shard` is not called"):
+        quiet(model=nn.Linear(1, 1, device="meta"), strategy=ev.FSDP2(print)).fit(loader())
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ev.ConfigurationError, match="Launch with torchrun"):
         job().fit(loader())

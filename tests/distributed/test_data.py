@@ -7,7 +7,14 @@ import pytest
 import torch
 from kit import batches, echo_step, quiet
 from ranks import STRATEGIES, logged, mlp, on_ranks, the_same
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+)
 
 import evtrain as ev
 
@@ -37,6 +44,37 @@ class KnowsItsRank:
         return iter(range(torch.distributed.get_rank(), 12, 2))
 
 
+class StridesAShuffle:
+    def __iter__(self):
+        return iter(torch.randperm(12)[torch.distributed.get_rank() :: 2].tolist())
+
+
+class Record:
+    def __init__(self, value):
+        self.value = value
+
+
+class Files(Dataset):
+    """Its samples are noise and a label that neighbours share, in which its list does not show."""
+
+    def __init__(self, names):
+        self.names = names
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return self.names[index] + np.random.default_rng().random() / 9, self.names[index] // 6
+
+
+def values_of(records):
+    return torch.tensor([each.value for each in records])
+
+
+def floors(samples):
+    return torch.tensor([int(value) for value, _ in samples])
+
+
 class ShufflesInPython:
     def __iter__(self):
         left = list(range(12))
@@ -60,10 +98,16 @@ SOURCES = {
     "own loader": lambda rank: OwnLoader(VALUES, 2, shuffle=True),
     "unseeded noise": lambda rank: DataLoader(Noisy(), 2, shuffle=True),
     "combined": lambda rank: ev.CombinedLoader([DataLoader(VALUES, 2, shuffle=True), range(6)]),
+    "stride of a shuffle": lambda rank: DataLoader(VALUES, 2, sampler=StridesAShuffle()),
     "sharded": lambda rank: DataLoader(VALUES, 2, sampler=DistributedSampler(VALUES, 2, rank)),
     "list": lambda rank: list(VALUES.split(2)),
     "sharded by a subset": lambda rank: DataLoader(Subset(VALUES, range(rank, 12, 2)), 2),
     "sharded by a sampler": lambda rank: DataLoader(VALUES, 2, sampler=KnowsItsRank()),
+    "objects": lambda rank: DataLoader([*map(Record, range(12))], 2, collate_fn=values_of),
+    "sharded objects": lambda rank: DataLoader(
+        [*map(Record, range(rank, 12, 2))], 2, collate_fn=values_of
+    ),
+    "sharded noise": lambda rank: DataLoader(Files([*range(rank, 12, 2)]), 2, collate_fn=floors),
     "sharded stream": lambda rank: DataLoader(Stream(VALUES[rank::2]), 2),
 }
 
@@ -104,15 +148,37 @@ def test_every_epoch_covers_the_data_once_whoever_has_sharded_it():
         assert is_reshuffled == (index <= list(SOURCES).index("sharded")), name
 
 
+def new_loaders(size):
+    trainer = quiet(echo_step, seed=0)
+    seen = seen_by(trainer)
+    for epoch in range(3):
+        trainer.fit(DataLoader(VALUES, 12 // size, shuffle=True), max_epochs=epoch + 1)
+    return seen
+
+
+def test_a_new_loader_for_each_fit_is_shuffled_as_in_one_process():
+    first, second = on_ranks(2, lambda rank: new_loaders(2))
+    assert {epoch: first[epoch] + second[epoch] for epoch in first} == new_loaders(1)
+
+
 def padded(rank):
+    class Own(DistributedSampler):
+        pass
+
     values = torch.arange(1.0, 6)
-    data = DataLoader(values, sampler=DistributedSampler(values, 2, rank, shuffle=False))
-    trainer = quiet(echo_step)
-    return trainer.validate(data), torch.cat(trainer.predict(data, lambda model, x: x)).tolist()
+    sampler, trainer = DistributedSampler(values, 2, rank, shuffle=False), quiet(echo_step)
+    loaders = [
+        DataLoader(values, sampler=sampler),
+        DataLoader(values, batch_sampler=BatchSampler(sampler, 2, drop_last=False)),
+        DataLoader(values, sampler=Own(values, 2, rank, shuffle=False)),
+        ev.CycleIterator(DataLoader(values, sampler=sampler), 5),
+    ]
+    outputs = trainer.predict(loaders, lambda model, x: x)
+    return [*trainer.validate(loaders).values()], [torch.cat(each).tolist() for each in outputs]
 
 
 def test_the_padding_of_a_distributed_sampler_is_not_evaluated():
-    assert the_same(on_ranks(2, padded)) == ({"val/loss": 3}, [1, 2, 3, 4, 5])
+    assert the_same(on_ranks(2, padded)) == ([3] * 4, [[1, 2, 3, 4, 5]] * 4)
 
 
 def uneven_streams(rank, strategy):
@@ -141,16 +207,24 @@ def short_ends(rank):
     for name, options in {"kept": {}, "dropped": {"drop_last": True}}.items():
         trainer, totals = quiet(echo_step), []
         trainer.hook(ev.BeforeTrain)(lambda event, run, add=totals.append: add(run.total_steps))
-        result = trainer.fit(DataLoader(torch.arange(7.0), 2, **options))
+        trainer.hook(ev.AfterTrainIter)(lambda event, run: ev.log("again", run.batch.mean()))
+        result = trainer.fit(DataLoader(torch.arange(5.0), 2, **options))
+        assert result.metrics["train/again_epoch"] == result.metrics["train/loss_epoch"]
         found[name] = totals[0], result.step, result.metrics["train/loss_epoch"]
     overfit = quiet(echo_step, overfit_batches=2, max_epochs=2)
     found["overfit"] = overfit.fit(DataLoader(VALUES, 2), [0]).metrics["val/loss"]
+    overfit, data = quiet(echo_step, overfit_batches=1), DataLoader(VALUES, 2, shuffle=True)
+    seen = seen_by(overfit)
+    for epochs in (1, 2):
+        overfit.fit(data, max_epochs=epochs)
+        torch.rand(())
+    assert seen[0] == seen[1]
     return found
 
 
 def test_a_short_last_round_counts_each_sample_once_or_is_dropped_as_asked():
     found = the_same(on_ranks(2, short_ends))
-    assert found == {"kept": (2, 2, 3), "dropped": (1, 1, 1.5), "overfit": 3.5}
+    assert found == {"kept": (2, 2, 2), "dropped": (1, 1, 1.5), "overfit": 3.5}
 
 
 def told(rank):
@@ -160,13 +234,14 @@ def told(rank):
         seen = seen_by(trainer)
         with logged() as messages:
             trainer.fit(DataLoader(Stream(VALUES[:4])))
+            trainer.validate(DataLoader(Stream(VALUES[:4])))
         found[choice] = seen[0], "".join(messages)
     return found
 
 
 def test_a_stream_that_all_ranks_have_is_pointed_out_and_can_be_split():
     first, second = on_ranks(2, told)
-    assert "shard_data=True" in first["auto"][1] + second["auto"][1]
+    assert (first["auto"][1] + second["auto"][1]).count("begins alike on every rank") == 2
     assert (first[True], second[True]) == (([0, 2], ""), ([1, 3], ""))
     assert first[False] == second[False] == ([0, 1, 2, 3], "")
 

@@ -86,11 +86,17 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _own_part(state: dict[str, Any], rank: int, is_resized: bool) -> dict[str, Any]:
+def _own_part(state: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
     """On another number of ranks, the first carries on the epoch's sums of all."""
     others = state.pop(RANKS, [])
-    if not is_resized:
+    if len(others) + 1 == size:
         return state | {"metric_objects": {}} | others[rank - 1] if rank else state
+    # One process shuffles with the global generators, and several with a stream that they share.
+    if not others:
+        state["data"]["shuffling"] = dict(state["random"])
+    elif size == 1:
+        shuffling = state["data"]["shuffling"]
+        state["random"] |= {name: shuffling[name] for name in ("python", "numpy", "torch")}
     parts = [] if rank else [state, *others]
     objects = [part["metric_objects"] for part in parts if "metric_objects" in part]
     joined: dict[str, list[Any]] = {}
@@ -113,7 +119,7 @@ class Resumption:
         self.weights.update(trained)
         self._is_resized = saved.manifest.world_size != session.ranks.size
         state = shards.load(saved, [STATE], mesh, session.run.device)[STATE]
-        self._state = _own_part(state, session.ranks.rank, self._is_resized)
+        self._state = _own_part(state, session.ranks.rank, session.ranks.size)
         self._reapplies = False
 
     @property

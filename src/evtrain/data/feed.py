@@ -57,7 +57,7 @@ class Feed:
         return max(1, int(self.length * limit))
 
     def batches(self) -> Iterator[Any]:
-        if self.share and self.share.split:
+        if self.share and (self.share.split or self.share.strides_itself):
             self._follow(torch.device("cpu"))
         if self._cursor is None:
             return itertools.islice(self.source, self.limit)

@@ -28,7 +28,8 @@ from evtrain.data.cursors import (
     Strided,
 )
 from evtrain.data.share import Filler, Share
-from evtrain.data.sources import takes_epoch
+from evtrain.data.sources import batch_size_of, takes_epoch
+from evtrain.data.tensor_batches import has_tensor_batches, tensor_batch
 from evtrain.device import rng
 
 # These have drawn all that they draw from a global generator by their first index.
@@ -193,12 +194,13 @@ class Indexed(Cursor):
     kind = "indexed"
 
     def __init__(self, loader: DataLoader[Any], chance: Chance, share: Share | None = None) -> None:
-        self._own_sampler = share is None and _has_own_sampler(loader)
+        common = chance.share if chance.share and chance.share.strides_itself else share
+        self._own_sampler = common is None and _has_own_sampler(loader)
         self._loader, self._chance, self._share = loader, chance, share
         self._stride = share.size if share else 1
         self._order = (
-            _CommonOrder(loader, chance, share)
-            if share
+            _CommonOrder(loader, chance, common)
+            if common
             else _Order(loader, chance, draws_as_it_goes=self._own_sampler)
         )
         self._ahead: deque[Any] = deque()  # indices that the workers had been given, not yet used
@@ -221,11 +223,14 @@ class Indexed(Cursor):
         loader = self._loader
         if not self._ahead:
             self._ahead.append(next(self._order))
-        if self._rebuilt is None or not _may_persist(loader):
-            tickets = _Reiterable(self._tickets)
-            options = {"sampler": tickets, "batch_size": None, "collate_fn": _unchanged}
-            self._rebuilt = self._order.rebuilt(_Batches(loader), **options)
-        self._batches = iter(self._rebuilt)
+        if has_tensor_batches(loader) and not loader.pin_memory:
+            self._batches = map(_Batches(loader).__getitem__, self._tickets())
+        else:
+            if self._rebuilt is None or not _may_persist(loader):
+                tickets = _Reiterable(self._tickets)
+                options = {"sampler": tickets, "batch_size": None, "collate_fn": _unchanged}
+                self._rebuilt = self._order.rebuilt(_Batches(loader), **options)
+            self._batches = iter(self._rebuilt)
         if self._own_sampler and not loader.num_workers and not self._taken:
             chance = self._chance  # the dataset's draws come between the sampler's
             with chance.noting_draws(chance.shared, chance.generators.keys()):
@@ -253,12 +258,12 @@ class Indexed(Cursor):
         self._taken += count * self._stride
 
     def state_dict(self) -> State:
-        size = self._loader.batch_size
+        size = batch_size_of(self._loader)
         return {"order": self._order.state_dict(), "taken": self._taken, "batch_size": size}
 
     def load(self, state: State, in_pass: bool, progress: Progress) -> None:
         self._batches, self._taken, order = None, state["taken"], state["order"]
-        then, now = state.get("batch_size"), self._loader.batch_size
+        then, now = state.get("batch_size"), batch_size_of(self._loader)
         if in_pass and then and now and then != now:  # as it often is on another number of ranks
             self._taken = self._taken * then // now
             order = {**order, "calls": self._taken, "first": None}
@@ -316,6 +321,7 @@ class _Batches(_StandIn):
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
         self._batched = loader.batch_sampler is not None
+        self._fetches_whole = has_tensor_batches(loader)
 
     @functools.cached_property
     def _labelled(self) -> list[tuple[str, rng.Generator]]:
@@ -332,6 +338,8 @@ class _Batches(_StandIn):
 
     def _load(self, indices: Any) -> Any:
         dataset = self.dataset
+        if self._fetches_whole and (batch := tensor_batch(dataset, indices)) is not None:
+            return batch
         if not self._batched:
             return self._collate(dataset[indices])
         if fetch := getattr(dataset, "__getitems__", None):

@@ -13,7 +13,7 @@ from evtrain.data.cursors import Chance, Cursor, Progress, State
 from evtrain.data.feed import Feed
 from evtrain.data.loaders import cursor_for
 from evtrain.data.share import Share
-from evtrain.data.sources import length_of
+from evtrain.data.sources import batch_size_of, length_of
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
 
@@ -48,6 +48,8 @@ class Position:
             other_stream = feed.full_length is None and feed.dataset is not self._feed.dataset
             self._pending = self.state_dict(done) if done and not other_stream else None
         if not same:
+            if before and feed.share:  # or each new loader would get the first one's shuffle
+                feed.share.random = before.random
             self._first_length, self.chance.share = length, feed.share
             self._cursor, self._taken, self._anchor = cursor_for(feed.source, self.chance), 0, {}
         self._feed, self._following = feed, True
@@ -67,10 +69,10 @@ class Position:
         now, (ranks, is_whole, _) = self._extent(), _division(self._feed.share)
         then = state.get("ranks", 1) * (state.get("batch_size") or now["batch_size"] or 1)
         done = done and max(1, done * then // (ranks * (now["batch_size"] or 1)))
-        if state.get("samples") not in (None, now["samples"]) and is_whole:
-            return state, done
         if is_whole and state.get("is_whole", True) and not state["skip"]:
-            return {**state, **now, "done": done}, done
+            converts = state["kind"] == "indexed" or state.get("batch_size") == now["batch_size"]
+            fits = converts and state.get("samples") in (None, now["samples"])
+            return {**state, **now, "done": done, "lengths": now["lengths"] * fits}, done
         return {**state, **now, "kind": None, "done": 0, "skip": done}, done
 
     def begin(self) -> None:
@@ -118,14 +120,13 @@ class Position:
 
     def _extent(self) -> State:
         source, (ranks, is_whole, _) = self._feed.source, _division(self.chance.share)
-        batch_size = getattr(source, "batch_size", None)
         return {
             # A hook may change the length, and in a resumed run has not yet when this is compared.
             "lengths": [self._first_length, length_of(source)],
             "ranks": ranks,
             "is_whole": is_whole,
             "samples": length_of(self._feed.dataset) if is_whole else None,
-            "batch_size": batch_size if type(batch_size) is int else None,
+            "batch_size": batch_size_of(source),
         }
 
     def _state_now(self) -> State:

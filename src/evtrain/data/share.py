@@ -40,6 +40,8 @@ class Share:
     split: set[int] = field(default_factory=set)  # the ids of sources that all ranks have whole
     is_all_split: bool = False
     is_even: bool = False  # every rank is sure to get as many batches
+    strides_itself: bool = False  # its sampler takes this rank's part, perhaps of a shuffle
+    is_unchecked: bool = False  # it has a stream, which should be sharded already
     length: float | None = None
     random: dict[str, Any] = field(default_factory=dict)  # what all ranks shuffle with
 

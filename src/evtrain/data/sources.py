@@ -29,6 +29,11 @@ def length_of(source: Any) -> float | None:
     return length if length == math.inf else int(length)
 
 
+def batch_size_of(source: Any) -> int | None:
+    size = getattr(getattr(source, "batch_sampler", None), "batch_size", None)
+    return size if type(size) is int else None
+
+
 def parts_of(source: Any) -> dict[str, Any]:
     """A source, and what decides its order if it is a loader. Each comes once, by its role."""
     batcher = getattr(source, "batch_sampler", None)

@@ -1,12 +1,15 @@
 """Autocast, and loss scaling for fp16."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import SGD, Optimizer
+
+from evtrain.device.shards import is_sharded
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -54,7 +57,8 @@ class LossScaling:
     def unscale(self, name: str | None, optimizers: Iterable[Optimizer]) -> None:
         for optimizer in optimizers:
             if any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
-                self.scalers[name].unscale_(optimizer)
+                with _sharded_first(optimizer):
+                    self.scalers[name].unscale_(optimizer)
                 self._unscaled_by[optimizer] = self.scalers[name]
 
     def step(self, optimizer: Optimizer) -> None:
@@ -71,6 +75,21 @@ class LossScaling:
         if scaler in self._unscaled_by.values():
             scaler.update()
             self._unscaled_by = {o: s for o, s in self._unscaled_by.items() if s is not scaler}
+
+
+@contextlib.contextmanager
+def _sharded_first(optimizer: Optimizer) -> Iterator[None]:
+    """The first gradient decides whether an overflow is made known to the other ranks."""
+    groups = optimizer.param_groups
+    every = [each for group in groups for each in group["params"]]
+    if not any(map(is_sharded, every)):
+        yield
+        return
+    optimizer.param_groups = [{"params": sorted(every, key=is_sharded, reverse=True)}]
+    try:
+        yield
+    finally:
+        optimizer.param_groups = groups
 
 
 def _zero_fused_momentum(optimizer: Optimizer) -> None:

@@ -5,9 +5,9 @@ buckets decides how sums are rounded.
 """
 
 import functools
-from collections.abc import Iterable
+from array import array
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from evtrain.device.backends import Device
 from evtrain.metrics.readout import Scalar
 
 LOSS, WEIGHT, SAMPLES, CALL, PATH, METRICS = range(6)
+PATHS = 8191  # few enough that their mean over the ranks is near exact in fp32
 MAX_METRICS = 64
 UNUSED = METRICS + 2 * MAX_METRICS  # from here on, a flag for each parameter
 
@@ -23,27 +24,27 @@ class Paper:
     """One rank's numbers. Any of them may still be on the device."""
 
     def __init__(self) -> None:
-        self.numbers: dict[int, Scalar] = {}
+        self.numbers: list[Scalar] = [0.0] * UNUSED
 
     def add_mean(self, slot: int, value: Scalar, weight: Scalar) -> None:
         """To a weighted sum at `slot` and its weight after it. A mean over nothing may be NaN."""
-        numbers = self.numbers
-        if isinstance(weight, Tensor):
+        if type(weight) is Tensor:
             value = torch.where(weight > 0, value, 0)
         elif not weight:
             return
-        numbers[slot] = numbers.get(slot, 0.0) + value * weight
-        numbers[slot + 1] = numbers.get(slot + 1, 0.0) + weight
+        numbers = self.numbers  # not in place: a weight may be a tensor that others hold
+        numbers[slot], numbers[slot + 1] = (
+            numbers[slot] + value * weight,
+            numbers[slot + 1] + weight,
+        )
 
-    def as_tensor(self, parameters: int, dtype: torch.dtype, device: Device) -> Tensor:
-        known = np.zeros(UNUSED + parameters)
-        late = {}
-        for slot, number in self.numbers.items():
-            if isinstance(number, Tensor):
-                late[slot] = number
-            else:
-                known[slot] = number
-        tensor: Tensor = device.move(torch.from_numpy(known).to(dtype))
+    def as_tensor(self, dtype: torch.dtype, device: Device) -> Tensor:
+        known: list[Any] = self.numbers
+        late = {n: x for n, x in enumerate(known) if type(x) is Tensor} if device.lags else {}
+        if late:
+            known = [0.0 if slot in late else number for slot, number in enumerate(known)]
+        packed = array("d" if dtype is torch.float64 else "f", known)
+        tensor: Tensor = device.move(torch.frombuffer(packed, dtype=dtype))
         if late:
             slots = device.move(torch.tensor(list(late), device="cpu"))
             tensor.index_copy_(0, slots, torch.stack(list(late.values())).to(dtype))
@@ -53,7 +54,7 @@ class Paper:
 class Ballot:
     """The mean of all ranks' papers. On a device that lags, reading it waits for that step."""
 
-    def __init__(self, mean: Tensor, device: Device, names: Iterable[str], path: int) -> None:
+    def __init__(self, mean: Tensor, device: Device, names: list[str], path: int) -> None:
         self._names, self._path = names, path
         if device.lags:
             self._buffer, self._fence = device.fetch(mean)
@@ -72,10 +73,10 @@ class Ballot:
 
     @property
     def has_strayed(self) -> bool:
-        """Whether the ranks have run different parts of a sharded model."""
+        """Whether the ranks have trained different parameters, or run different sharded parts."""
         return abs(self.numbers[PATH] - self._path) > 0.25
 
     def means(self) -> dict[str, float]:
-        sums, weights = self.numbers[METRICS::2], self.numbers[METRICS + 1 :: 2]
-        triples = zip(self._names, sums, weights, strict=False)
+        sums = self.numbers[METRICS : METRICS + 2 * len(self._names)]
+        triples = zip(self._names, sums[::2], sums[1::2], strict=True)
         return {name: total / weight for name, total, weight in triples if weight}

@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from evtrain.bus.routes import check_inline
 from evtrain.device.shards import is_sharded, laid_out_like
+from evtrain.device.tensors import map_leaves
+from evtrain.distributed.ballot import PATHS
 from evtrain.distributed.job import Job
 from evtrain.errors import ConfigurationError, suggest
 
 _KEPT_AS = "_evtrain_sharding"
-_PATHS = 8191  # few enough that their mean over the ranks is near exact in fp32
 
 
 class FSDP2:
@@ -80,8 +81,7 @@ class Sharding:
         for each in scalars:
             each.data = each.data.to(device)
         self._units: list[Any] = [x for x in self._root.modules() if isinstance(x, FSDPModule)]
-        self.fills_gaps = hasattr(self._root, "set_reduce_scatter_unused_params")
-        if self.fills_gaps:
+        if self.can_fill_gaps():
             self._units[0].set_reduce_scatter_unused_params(True)
         self.path = 0  # a hash of the units that have run, in order
         self.gathered: dict[int, Tensor] = {}  # by a sharded parameter's id, what autograd sees
@@ -89,6 +89,11 @@ class Sharding:
         for index, unit in enumerate(self._units):
             unit.register_forward_pre_hook(
                 partial(self._note, index, list(_slots(unit, FSDPModule)))
+            )
+        policy: Any = options.get("mp_policy")
+        if policy and policy.param_dtype and policy.cast_forward_inputs:  # the root sees no inputs
+            model.register_forward_pre_hook(
+                partial(_cast_inputs, policy.param_dtype), with_kwargs=True
             )
         model.register_forward_pre_hook(self._before_call, prepend=True)
         model.register_forward_hook(self._after_call, always_call=True)
@@ -106,12 +111,16 @@ class Sharding:
                     if new is not old and old in optimizer.state:
                         state = optimizer.state.pop(old).items()
                         optimizer.state[new] = {key: laid_out_like(x, new) for key, x in state}
-                is_mixed = len({is_sharded(each) for each in group["params"]}) > 1
-                if is_mixed and group.get("foreach", False) is None:
-                    group["foreach"] = False  # those kernels take one kind of tensor
+
+    @staticmethod
+    def can_fill_gaps() -> bool:
+        """Whether this torch reduces a parameter that some ranks have not used."""
+        from torch.distributed.fsdp import FSDPModule
+
+        return hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
     def _note(self, index: int, slots: list[tuple[nn.Module, str, int]], *_: Any) -> None:
-        self.path = (self.path * 31 + index + 1) % _PATHS
+        self.path = (self.path * 31 + index + 1) % PATHS
         while slots:  # FSDP keeps these objects from now on
             owner, name, sharded = slots.pop()
             self.gathered[sharded] = getattr(owner, name)
@@ -129,6 +138,14 @@ class Sharding:
     def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()
+
+    def reset(self) -> None:
+        """After a fit, which may have failed in the middle of a pass or a window."""
+        getattr(self._root, "reset_iter_state", self.reshard)()
+        self.reshard()
+        for each in self.gathered.values():
+            each.grad = None
+        self.path = 0
 
     def reduce_next(self, reduces: bool) -> None:
         """Whether the next backward pass ends a window."""
@@ -152,6 +169,20 @@ class Sharding:
             return outputs[0]
 
         return sharded_step
+
+
+def keep_kinds_apart(optimizers: Iterable[Optimizer]) -> None:
+    """A `foreach` kernel takes sharded tensors, or others."""
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        if group.get("foreach", False) is None and len({*map(is_sharded, group["params"])}) > 1:
+            group["foreach"] = False
+
+
+def _cast_inputs(dtype: torch.dtype, model: nn.Module, *arguments: Any) -> Any:
+    def cast(leaf: Any) -> Any:
+        return leaf.to(dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+
+    return map_leaves(arguments, cast)
 
 
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:

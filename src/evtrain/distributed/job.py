@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -41,12 +41,6 @@ class Job:
         token = self.hosts.broadcast(uuid.uuid4().hex, "joining")
         self.store: Any = dist.PrefixStore(f"evtrain/{token}", self.group.get_group_store())
 
-    def once(self, key: str, make: Callable[[], object]) -> str:
-        """What the first rank to ask has made, as text. Not all of them need to ask."""
-        if self.store.add(f"{key}/asked", 1) == 1:
-            self.store.set(key, str(make()))
-        return str(self.store.get(key).decode())
-
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
         """Give these tensors rank 0's values."""
         by_group: dict[Any, list[Tensor]] = {}
@@ -74,16 +68,22 @@ class Job:
 _job: Job | None = None
 
 
-def join() -> Job | None:
-    """The job that this process was launched as a part of, if it has other parts."""
-    global _job
+def default_store() -> Any:
+    """That of the default group, which is started if need be. `None` for a process on its own."""
     if not dist.is_available():
         return None
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return None
         _start_default_group()
-    if dist.get_world_size() == 1:
+    group: Any = dist.group.WORLD
+    return group.get_group_store() if group.size() > 1 else None
+
+
+def join() -> Job | None:
+    """The job that this process was launched as a part of, if it has other parts."""
+    global _job
+    if default_store() is None:
         return None
     if _job is None or _job.group is not dist.group.WORLD:
         _job = Job()

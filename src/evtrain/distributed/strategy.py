@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -13,7 +14,7 @@ from evtrain.device import rng
 from evtrain.device.backends import Device
 from evtrain.device.shards import is_sharded
 from evtrain.distributed.fsdp import FSDP2, Sharding, sharding_of
-from evtrain.distributed.job import Job, join
+from evtrain.distributed.job import Job, default_store, join
 from evtrain.distributed.ranks import Ranks
 from evtrain.errors import ConfigurationError
 
@@ -22,6 +23,16 @@ Strategy = Literal["auto", "ddp", "fsdp2", "single"] | FSDP2
 
 def job_for(strategy: Strategy) -> Job | None:
     return None if strategy == "single" else join()
+
+
+def claim_once(strategy: Strategy, key: str, claim: Callable[[], int]) -> int:
+    """What the first rank to ask has claimed. Not all of them need to ask."""
+    if strategy == "single" or (store := default_store()) is None:
+        return claim()
+    key = f"evtrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{key}"
+    if store.add(f"{key}/asked", 1) == 1:
+        store.set(key, str(claim()))
+    return int(store.get(key))
 
 
 def local_rank(job: Job | None) -> int | None:
@@ -55,7 +66,17 @@ def spread(
     if has_shards and strategy in ("ddp", "single"):
         raise ConfigurationError(f'The model is sharded, so strategy="{strategy}" cannot run it.')
     shards = job is not None and (has_shards or strategy not in ("auto", "ddp"))
-    if not shards:
+    if (
+        not shards
+        and any(each.is_meta for each in model.parameters())
+        and isinstance(strategy, FSDP2)
+    ):
+        raise ConfigurationError(
+            "The model is on the meta device, and with one process `shard` is not called to make "
+            "it real. Launch with torchrun, or build the model on the CPU."
+        )
+    plain = (each for each in model.parameters() if not is_sharded(each))
+    if not shards or any(each.is_cuda and each.device != device.torch_device for each in plain):
         device.place(model)
     if job is None:
         return

@@ -129,7 +129,7 @@ class Vigil(Subscriber):
 
     def _all_have_failed(self) -> bool:
         """Then nobody waits in a collective, and the groups can serve another verb."""
-        key = f"failed/{self._progress()}"
+        key = f"failed/{self._progress()}/{self._job.group._get_sequence_number_for_group()}"
         self._store.add(key, 1)
         _wait_until(lambda: self._job.is_closed or self._store.add(key, 0) == self._job.size)
         return not self._job.is_closed and self._store.add(key, 0) == self._job.size

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from evtrain.bus.inbox import Ticket
 from evtrain.commands import Command
 from evtrain.data.combined import END
+from evtrain.data.feed import Feed
 from evtrain.device.tensors import map_leaves
 from evtrain.distributed.ballot import MAX_METRICS, Ballot
+from evtrain.distributed.data import check_first_batch
 from evtrain.distributed.ranks import portable
 from evtrain.errors import ConfigurationError
 from evtrain.loop.control import CONGESTED_POLL_S, PAUSED_POLL_S, Control
@@ -26,6 +28,11 @@ if TYPE_CHECKING:
 
 LAG = 2  # ballots that a device which lags may be behind by, so that reading one drains no queue
 _EVALUATION_MEETS_EVERY_S = 0.25
+STRAYED = (
+    "The ranks have frozen different parameters, or run different sharded parts of the model, so "
+    "their weights would be mixed up. Each rank draws its own random numbers: choose with a "
+    "generator seeded from the step. With ev.FSDP2(shard=fn), shard only what every step runs."
+)
 
 
 class _Note(NamedTuple):
@@ -77,15 +84,16 @@ class SharedControl(Control):
 
     def _is_called(self) -> bool:
         """Without a ballot since the last boundary, nobody has had the chance to call."""
-        is_called, self._has_voted = not self._has_voted, False
-        while len(self._ballots) > (LAG if self._session.device.lags else 0):
+        has_voted, self._has_voted = self._has_voted, False
+        return self._count(LAG if self._session.device.lags else 0) or not has_voted
+
+    def _count(self, leave: int) -> bool:
+        is_called = False
+        while len(self._ballots) > leave:
             ballot = self._ballots.popleft()
             is_called |= ballot.calls_meeting
             if ballot.has_strayed:
-                raise ConfigurationError(
-                    "The ranks have run different sharded parts of the model, whose weights FSDP2 "
-                    "would mix up. With ev.FSDP2(shard=fn), shard only what every step runs."
-                )
+                raise ConfigurationError(STRAYED)
         return is_called
 
     def _is_out_of_time(self) -> bool:
@@ -142,17 +150,22 @@ class SharedControl(Control):
             if is_paused:
                 self.served_at = time.monotonic()
 
-    def paced(self, batches: Iterator[Any], idle: Callable[[Any], None]) -> Iterator[Any]:
+    def paced(
+        self, feed: Feed, idle: Callable[[Any], None], at_most: int | None = None
+    ) -> Iterator[Any]:
         """The ranks meet after as many batches as take a moment, or after each if sharded."""
-        is_sharded, stride, seconds, spare = self._session.sharding is not None, 0, 0.0, END
+        sharding, batches = self._session.sharding, itertools.islice(feed.batches(), at_most)
+        is_sharded, stride, seconds, spare = sharding is not None, 0, 0.0, END
         while True:
             head = next(batches, END)
+            check_first_batch(self._ranks, feed, head)
             if is_sharded and head is not END:
                 spare = map_leaves(head, lambda leaf: leaf)  # a step may take its batch apart
+            own = head is not END, spare is not END, seconds, sharding.path if sharding else 0
             self._has_voted = False
-            has_more, has_spare, times = zip(
-                *self._meet((head is not END, spare is not END, seconds)), strict=True
-            )
+            has_more, has_spare, times, paths = zip(*self._meet(own), strict=True)
+            if len({*paths}) > 1:
+                raise ConfigurationError(STRAYED)
             self._hold()
             if self.stopping or not any(has_more):
                 return
@@ -188,7 +201,7 @@ class SharedControl(Control):
 
     def _exchange_notes(self, extra: Any) -> list[_Note]:
         self._take(0)
-        self._ballots.clear()  # what they call for is on the table now
+        self._count(0)  # what they call for is on the table now
         commands = [(each.command, each.repeated) for each in self._unsaid]
         flags = self._is_out_of_time(), self._wants_save(), self._is_congested()
         has_trouble = self._bus.inbox.error is not None

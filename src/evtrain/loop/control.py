@@ -1,6 +1,7 @@
 """The step boundary: where commands, time limits, back-pressure and saves take effect."""
 
 import contextlib
+import itertools
 import logging
 import math
 import time
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from evtrain.bus.inbox import Ticket
 from evtrain.commands import Pause, Resume, Save, ScaleLearningRate, Stop, Validate
+from evtrain.data.feed import Feed
 from evtrain.errors import ConfigurationError, describe
 from evtrain.events import CommandApplied, Phase
 
@@ -93,12 +95,14 @@ class Control:
         if self._bus.inbox.error is not None:
             raise self._bus.inbox.error
 
-    def paced(self, batches: Iterator[Any], idle: Callable[[Any], None]) -> Iterator[Any]:
+    def paced(
+        self, feed: Feed, idle: Callable[[Any], None], at_most: int | None = None
+    ) -> Iterator[Any]:
         """An evaluation's batches, with commands served between them. A stop ends them.
 
         `idle(batch)` is for a rank that has none left, and has to keep up with the others.
         """
-        for batch in batches:
+        for batch in itertools.islice(feed.batches(), at_most):
             self.serve()
             if self.stopping:
                 return

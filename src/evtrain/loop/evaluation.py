@@ -1,7 +1,6 @@
 """Validation, test and prediction: passes over data that leave training as it was."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -125,8 +124,7 @@ class Evaluation:
             session.run.loader = feed.name
             recorder.prefix = f"{self._stage}/" + (f"{feed.name}/" if feed.name else "")
             batch_idx = -1
-            batches = itertools.islice(feed.batches(), at_most)
-            for batch_idx, batch in enumerate(session.control.paced(batches, self._idle)):
+            for batch_idx, batch in enumerate(session.control.paced(feed, self._idle, at_most)):
                 self._batch(batch, {"batch_idx": batch_idx, "loader": feed.name, **flags})
             if session.control.stopping:
                 return False

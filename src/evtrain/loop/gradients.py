@@ -1,6 +1,7 @@
 """The arithmetic that makes a window of batches act as one large batch."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -48,8 +49,11 @@ def clip(optimizers: list[Optimizer], max_norm: float) -> None:
 
 
 def rescale(optimizers: Iterable[Optimizer], factor: Scalar) -> None:
-    if (isinstance(factor, Tensor) or factor != 1) and (grads := gradients(optimizers)):
-        torch._foreach_mul_(grads, factor.float() if isinstance(factor, Tensor) else factor)
+    if isinstance(factor, Tensor):
+        for device, same in itertools.groupby(gradients(optimizers), lambda each: each.device):
+            torch._foreach_mul_(list(same), factor.to(device, torch.float32))
+    elif factor != 1 and (grads := gradients(optimizers)):
+        torch._foreach_mul_(grads, factor)
 
 
 class WindowWeights:

@@ -39,7 +39,7 @@ def _outputs(session: Session, step: Step, feed: Feed) -> list[Any]:
         with session.recorder.discarding(run.model):
             step(run.model, session.device.move(batch))
 
-    for batch in session.control.paced(feed.batches(), idle):
+    for batch in session.control.paced(feed, idle):
         run.batch = session.device.move(batch)
         outputs.append(map_leaves(step(run.model, run.batch), _to_cpu))
         session.publish_loose()

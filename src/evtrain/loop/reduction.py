@@ -1,5 +1,7 @@
 """The arithmetic that makes the ranks' windows act as one large batch."""
 
+import itertools
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,18 +11,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from evtrain.data.share import Filler
+from evtrain.device import rng
 from evtrain.device.shards import is_sharded
 from evtrain.distributed import ballot
 from evtrain.distributed.ballot import Ballot, Paper
 from evtrain.distributed.ddp import Reducer
+from evtrain.distributed.fsdp import Sharding, keep_kinds_apart
 from evtrain.distributed.strategy import kept_buffers
 from evtrain.errors import ConfigurationError
-from evtrain.loop.agreement import SharedControl
+from evtrain.loop.agreement import STRAYED, SharedControl
 from evtrain.loop.gradients import masked_unless, parameters, rescale, unless_zero
 from evtrain.loop.session import Session
 from evtrain.loop.shortcuts import backward
 from evtrain.loop.weights import running_stats
 from evtrain.metrics.readout import Scalar
+
+logger = logging.getLogger("evtrain")
 
 _SPARE_REDUCERS = 3  # for a step that freezes and thaws by turns
 
@@ -44,9 +50,11 @@ class Reduction:
         # As DDP does. A norm layer's statistics do not affect training, so they can wait.
         stats = set(map(id, running_stats(model)))
         self._buffers = [name for name, x in kept_buffers(model).items() if id(x) not in stats]
-        self._reducers: dict[tuple[int, ...], Reducer] = {}
+        self._reducers: dict[tuple[int, ...], tuple[Reducer, int]] = {}
+        self._key: tuple[int, ...] | None = None  # the ids of the parameters that train
         self._hooks: dict[int, Any] = {}
         self._reached: set[int] = set()  # the parameters that the latest backward pass has
+        self._has_warned = False
         self._seen: set[str | None] = set()  # closures
         self.filler: int | None = None  # its place in the window
         self._ballots: list[Ballot] = []
@@ -54,11 +62,11 @@ class Reduction:
 
     def close(self) -> None:
         while self._reducers:
-            self._reducers.popitem()[1].close()
+            self._reducers.popitem()[1][0].close()
         while self._hooks:
             self._hooks.popitem()[1].remove()
         if self._sharding is not None:
-            self._sharding.reshard()
+            self._sharding.reset()
 
     def begin_step(self, window: list[Any]) -> None:
         self._size, self._ballots, self.filler = len(window), [], None
@@ -71,7 +79,8 @@ class Reduction:
 
     def begin_window(self, optimizers: list[Optimizer]) -> None:
         self._optimizers, self._left = optimizers, self._size
-        self._paper, self._used, self._samples = Paper(), set[int](), 0
+        self._paper, self._samples = Paper(), 0
+        self._used, self._run_through = set[int](), set[int]()  # at a weight, and at 0
         self._session.recorder.passed = []
         if self._sharding is not None:
             self._sharding.path = 0
@@ -93,24 +102,24 @@ class Reduction:
         loss = loss if scale is None else scale(loss)
         # Only now: the step may have frozen or thawed something.
         trained = self._trained = [p for p in parameters(self._optimizers) if p.requires_grad]
-        leaves = self._leaves(trained)
+        if (key := tuple(map(id, trained))) != self._key or self._sharding is not None:
+            self._key, self._leaves = key, self._hooked_leaves(trained)
         if not self._left:
-            self._reducer = self._reducer_for(trained)
+            self._reducer, self._choice = self._reducers.get(key) or self._new_reducer(key)
         if self._sharding is not None:
             self._sharding.reduce_next(not self._left)
         elif not self._left:
             self._reducer.arm()
         self._reached.clear()
-        if isinstance(weight, Tensor) or not weight:
-            counts = (
-                weight > 0 if isinstance(weight, Tensor) else loss.new_zeros((), dtype=torch.bool)
-            )
-            with masked_unless(counts, leaves):
+        if type(weight) is Tensor or not weight:
+            counts = weight > 0 if type(weight) is Tensor else loss.new_zeros((), dtype=torch.bool)
+            with masked_unless(counts, self._leaves):
                 backward(loss)
         else:
             backward(loss)
-        if isinstance(weight, Tensor) or weight:
-            self._used |= self._reached
+        (self._used if type(weight) is Tensor or weight else self._run_through).update(
+            self._reached
+        )
 
     def _agree_on_unit(self, weight: Scalar) -> float:
         """To scale by a power of two rounds nothing, so a poor choice changes no bit."""
@@ -118,7 +127,7 @@ class Reduction:
         unit = self._run.terms["unit"] = 2.0 ** round(math.log2(most)) if most > 0 else 1.0
         return unit
 
-    def _leaves(self, trained: list[Tensor]) -> list[Tensor]:
+    def _hooked_leaves(self, trained: list[Tensor]) -> list[Tensor]:
         """Where autograd puts each one's gradient. Each has a hook that notes that."""
         leaves, hooks = trained, self._hooks
         if self._sharding is not None:
@@ -129,40 +138,45 @@ class Reduction:
                 hooks[id(leaf)] = leaf.register_post_accumulate_grad_hook(note)
         return leaves
 
-    def _reducer_for(self, trained: list[Tensor]) -> Reducer:
-        key, reducers = tuple(map(id, trained)), self._reducers
-        if key not in reducers:
-            shapes = self._job.hosts.exchange(hash(tuple(x.shape for x in trained)), "a first pass")
-            if len(set(shapes)) > 1:
-                raise ConfigurationError("The ranks have frozen different parameters.")
-            if len(reducers) >= len(self._run.optimizers) + _SPARE_REDUCERS:
-                reducers.pop(next(iter(reducers))).close()
-            plain = [each for each in trained if not is_sharded(each)]
-            blank = Paper().as_tensor(len(trained), self.dtype, self._session.device)
-            reducers[key] = Reducer(self._run.model, plain, blank, self._owns_gradients)
+    def _new_reducer(self, key: tuple[int, ...]) -> tuple[Reducer, int]:
+        """With a hash of which parameters it is for."""
+        run, reducers, trained = self._run, self._reducers, self._trained
+        everything, ids = enumerate(parameters(run.optimizers.values())), {*key}
+        chosen = [(index, tuple(x.shape)) for index, x in everything if id(x) in ids]
+        choice = rng.derive_seed(chosen)
+        if len({*self._job.hosts.exchange(choice, "a first backward pass")}) > 1:
+            raise ConfigurationError(STRAYED)
+        if len(reducers) >= len(run.optimizers) + _SPARE_REDUCERS:
+            reducers.pop(next(iter(reducers)))[0].close()
+        if self._sharding is not None:
+            keep_kinds_apart(self._optimizers)
+        blank = torch.zeros(ballot.UNUSED + len(trained), dtype=self.dtype, device=run.device)
+        plain = [each for each in trained if not is_sharded(each)]
+        reducers[key] = Reducer(run.model, plain, blank, self._owns_gradients), choice
         return reducers[key]
 
     def finish_window(self, name: str | None) -> Scalar:
         """Wait for the gradients, and return the mean loss over all ranks."""
-        session, paper, trained = self._session, self._paper, self._trained
-        names = self._add_metrics(name)
-        unused = [(n, p) for n, p in enumerate(trained, ballot.UNUSED) if id(p) not in self._used]
-        paper.numbers.update((slot, 1.0) for slot, _ in unused)
-        paper.numbers[ballot.SAMPLES] = self._samples
-        paper.numbers[ballot.CALL] = self._control.wants_meeting()
-        path = paper.numbers[ballot.PATH] = self._sharding.path if self._sharding else 0
-        if self._sharding is None:
+        session, trained, sharding = self._session, self._trained, self._sharding
+        names, own = self._add_metrics(name), self._paper.numbers
+        unused = [id(each) not in self._used for each in trained]
+        own += unused
+        own[ballot.SAMPLES], own[ballot.CALL] = self._samples, self._control.wants_meeting()
+        path = (self._choice + (sharding.path if sharding else 0)) % ballot.PATHS
+        own[ballot.PATH] = path
+        if sharding is None:
             unreached = [each for each in trained if id(each) not in self._reached]
         else:  # after FSDP's collectives, so that they come in one order on every rank
             unreached = [each for each in trained if not is_sharded(each)]
             self._reducer.arm()
-        own = paper.as_tensor(len(trained), self.dtype, session.device)
-        mean = self._reducer.finish(unreached, own)
+        mean = self._reducer.finish(unreached, self._paper.as_tensor(self.dtype, session.device))
         result = Ballot(mean, session.device, names, path)
         self._control.note(result)
         self._ballots.append(result)
-        for slot, parameter in unused:  # on a device that lags, only this makes the host wait
-            self._drop_if_unused(parameter, result.numbers[slot] * self._job.size)
+        if True in unused:  # on a device that lags, only this makes the host wait
+            shares = zip(trained, result.numbers[ballot.UNUSED :], strict=True)
+            for parameter, share in itertools.compress(shares, unused):
+                self._drop_if_unused(parameter, share * self._job.size)
         numbers: Any = mean if session.device.lags else result.numbers
         weight = unless_zero(numbers[ballot.WEIGHT], 1.0)
         rescale(self._optimizers, self._run.terms["unit"] / weight)
@@ -170,9 +184,17 @@ class Reduction:
 
     def _drop_if_unused(self, parameter: Tensor, ranks_without: float) -> None:
         """As in one process, an optimizer leaves alone what no rank has used."""
+        is_missed = id(parameter) not in self._run_through
+        if is_missed and self._session.device.lags and not self._has_warned:
+            self._has_warned = True
+            names = (n for n, each in self._run.model.named_parameters() if each is parameter)
+            logger.warning(
+                "%s is not used, so this step waits for the device. Freeze what never trains.",
+                next(names, "A parameter"),
+            )
         if round(ranks_without) == self._job.size:
             parameter.grad = None
-        elif is_sharded(parameter) and self._sharding and not self._sharding.fills_gaps:
+        elif is_missed and is_sharded(parameter) and not Sharding.can_fill_gaps():
             raise ConfigurationError(
                 "A parameter is used on some ranks only, which this torch's FSDP2 cannot reduce. "
                 'Upgrade torch, or use strategy="ddp".'
@@ -184,7 +206,8 @@ class Reduction:
         assert recorder.passed is not None
         hidden, places = recorder.tally.epoch_only, control.places
         entries = [entry for entry in recorder.passed if entry[0] not in hidden]
-        control.propose(name for name, _, _ in entries if name not in places)
+        if new := [entry[0] for entry in entries if entry[0] not in places]:
+            control.propose(new)
         if closure not in self._seen:
             self._seen.add(closure)
             if not self._run.terms.get("names") or not self._run.step:

@@ -20,6 +20,7 @@ from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.loop.optimization import Optimization
 from evtrain.loop.weights import Switches
 from evtrain.metrics.media import Media
+from evtrain.metrics.objects import is_metric
 from evtrain.metrics.recorder import Tally
 from evtrain.values import Metrics, flatten
 
@@ -232,6 +233,9 @@ def log(
         raise ConfigurationError(f"ev.log({name!r}) needs on_step or on_epoch to be true.")
     recorder = run.session.recorder
     for key, item in flatten(value, f"{name}/") if isinstance(value, Mapping) else [(name, value)]:
+        if recorder.between_batches and is_metric(item) and getattr(item, "sync_on_compute", True):
+            # It is about to make collectives of its own, in which a lone rank would hang.
+            run.session.ranks.exchange(None, f"ev.log({key!r}) of a metric that syncs")
         if not isinstance(item, Media):
             recorder.log(key, item, on_step, on_epoch, prog_bar, weight)
         elif recorder.publishes:

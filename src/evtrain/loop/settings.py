@@ -23,6 +23,7 @@ from pydantic import (
 from evtrain.bus.delivery import DRAIN_TIMEOUT_S
 from evtrain.device.backends import Device
 from evtrain.distributed.fsdp import FSDP2
+from evtrain.distributed.strategy import Strategy
 from evtrain.errors import ConfigurationError, suggest
 from evtrain.values import local_only
 
@@ -82,7 +83,7 @@ class Settings(BaseModel):
     on_nonfinite: Literal["stop", "skip"] = "stop"
     precision: _Precision = "fp32"
     device: str | torch.device | Device = "auto"
-    strategy: Literal["auto", "ddp", "fsdp2", "single"] | FSDP2 = "auto"
+    strategy: Strategy = "auto"
     shard_data: Literal["auto"] | StrictBool = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     log_every_n_steps: PositiveInt = 1
@@ -159,7 +160,7 @@ class SettingsArguments(TypedDict, total=False):
     on_nonfinite: Literal["stop", "skip"]
     precision: Literal["fp32", "bf16", "fp16", "32-true", "bf16-mixed", "16-mixed", 32, 16]
     device: str | torch.device | Device
-    strategy: Literal["auto", "ddp", "fsdp2", "single"] | FSDP2
+    strategy: Strategy
     shard_data: Literal["auto"] | bool
     seed: int | None
     log_every_n_steps: int

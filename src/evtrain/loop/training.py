@@ -12,7 +12,7 @@ from evtrain.data.feed import Feed, total_length
 from evtrain.data.share import Filler
 from evtrain.data.sources import set_epoch
 from evtrain.device import rng
-from evtrain.distributed.data import digests
+from evtrain.distributed.data import check_first_batch
 from evtrain.errors import ConfigurationError, NonFiniteLossError
 from evtrain.events import (
     AfterTrain,
@@ -71,7 +71,6 @@ class Training:
             )
         self._feed = feed
         self._counts_batches = feed.share is not None and not feed.share.is_even
-        self._has_compared = settings.shard_data != "auto"
         self._evaluation = self._plan_validation(val, val_step)
         self._validation_feeds = self._evaluation.feeds if self._evaluation else []
         if self._evaluation is not None:
@@ -95,6 +94,8 @@ class Training:
         if run.overfit_start is None:
             run.overfit_start = rng.read(generators)
             return list(feed.batches())
+        if feed.share is not None:
+            feed.share.random = self._session.ranks.broadcast(run.overfit_start, "overfit_batches")
         with rng.forked(generators):
             rng.restore(generators, run.overfit_start)
             return list(feed.batches())
@@ -332,14 +333,8 @@ class Training:
         least, most = ranks.extremes(len(window))
         if least < most:
             logger.warning("%s has run out on one rank, so data is left on others.", label)
-        if least and not self._has_compared:
-            self._has_compared, seen = True, ranks.exchange(digests(window[0]), "a first batch")
-            if seen[0] and seen.count(seen[0]) == len(seen):
-                logger.warning(
-                    "%s begins alike on every rank. A stream is not sharded for you: shard it by "
-                    "rank, or pass shard_data=True.",
-                    label,
-                )
+        if least:
+            check_first_batch(ranks, self._feed, window[0])
         return window[:least]
 
     def _watched_step(self, window: list[Any]) -> bool:

@@ -182,11 +182,12 @@ class Recorder:
         self._entries, self.logged, self.media, self.passed = [], [], [], []
         forget = self.tally.objects.remember()
         try:
-            with preserved(metrics_in(model).values()):
+            with preserved([*metrics_in(model).values(), *self.tally.objects.known.values()]):
                 yield
                 forget()
         finally:
             self._entries, self.logged, self.media, self.passed = kept
+            self._weight = 0.0  # of what hooks log about this batch
 
     def _collect(self, outputs: Mapping[str, Any], tag: str, path: str, weight: Scalar) -> None:
         names = self._names.setdefault((self.prefix, tag, path), {})
