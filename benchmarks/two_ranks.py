@@ -112,12 +112,13 @@ def unit_costs():
     @trainer.hook(ev.AfterTrain)
     def meet(event, run):
         found["a meeting, µs"] = median_us(run.session.control.serve)
-        found["comparing the batch counts of streams, µs"] = median_us(
-            lambda: run.session.ranks.extremes(1)
+        found["an all-reduce of two numbers, µs"] = median_us(lambda: run.session.ranks.extremes(1))
+        sent = pickle.dumps(run.session.control._exchange_notes(None)[0])
+        note, size = torch.frombuffer(bytearray(sent), dtype=torch.uint8), torch.tensor(len(sent))
+        found["reading a rank's note, µs"] = median_us(
+            lambda: dist.distributed_c10d._tensor_to_object(note[:].type(torch.uint8), size, None)
         )
-        notes = [pickle.dumps(each) for each in run.session.control._exchange_notes(None)]
-        found["a rank's note, bytes"] = len(notes[0])
-        found["reading a rank's note, µs"] = median_us(lambda: pickle.loads(notes[0]))
+        found["a look at the store, µs"] = median_us(lambda: run.session.job.store.check(["key"]))
 
     torch.manual_seed(0)
     checkpoint = trainer.fit(DataLoader(MLP.data(20).dataset, 64, shuffle=True)).checkpoint

@@ -193,6 +193,11 @@ class BuiltIns:
         loaded: list[Resumption] = []
 
         def load(saved: Saved) -> None:
+            if session.run.rank and not places.children(saved.path):
+                raise CheckpointError(
+                    f"Rank {session.run.rank} does not see {saved.path}. To resume, every rank "
+                    "reads it: use a shared folder or a URL, or copy it to each node."
+                )
             loaded[:] = [Resumption(session, without, saved)]
 
         # Rank 0 chooses, and falls back if any rank finds its own files damaged.

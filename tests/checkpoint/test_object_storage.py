@@ -15,7 +15,8 @@ import fsspec
 import pytest
 import torch
 from job import Job
-from kit import ROOT, WAIT_S, Scale, at_step, free_ports, ones, quiet
+from kit import ROOT, WAIT_S, Scale, adam, at_step, classify, free_ports, loader, ones, quiet
+from ranks import mlp, on_ranks, weights_of
 from upath import UPath
 
 import evtrain as ev
@@ -166,3 +167,18 @@ def test_a_filesystem_with_real_folders():
     result = saving_to(url).fit(ones(2), max_epochs=2, resume="auto")
     assert [path.name for path in result.checkpoint.parent.iterdir()] == ["step-00000004"]
     assert ev.load_weights(url) == {"w": -4}
+
+
+def test_ranks_write_their_shards_there_and_resume(s3, url):
+    def fit(rank, environment, steps):
+        os.environ.update(environment)
+        saves = ev.Checkpoint(directory=url, every_n_steps=1)
+        trainer = quiet(classify, adam, mlp(), checkpoint=saves, strategy="fsdp2")
+        trainer.fit(loader(24, 2), resume="auto", max_steps=steps)
+        return weights_of(trainer.model)
+
+    environment = {k: x for k, x in os.environ.items() if k.startswith(("AWS_", "NO_PROXY"))}
+    on_ranks(2, fit, environment, 2)
+    weights, _ = on_ranks(2, fit, environment, 3)
+    assert {key.partition("/")[0] for key in keys(s3, url)} == {"step-00000003"}
+    torch.testing.assert_close(ev.load_weights(url), weights, rtol=0, atol=0)

@@ -352,3 +352,19 @@ def test_a_torch_that_cannot_reduce_unused_shards_still_takes_fillers_and_weight
         return train("tokens", 2, strategy="fsdp2")["weights"]
 
     torch.testing.assert_close(the_same(on_ranks(2, older)), train("tokens", 4)["weights"])
+
+
+def on_gpus(rank, strategy):
+    if torch.cuda.device_count() < 2:  # NCCL wants a GPU for each rank
+        torch.distributed.init_process_group("gloo")
+    cases = "plain", "tokens", "unused parameters", "an average"
+    return {case: train(case, 2, strategy=strategy, device="cuda") for case in cases}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_on_gpus_the_answers_are_those_of_one_process(strategy):
+    if strategy == "fsdp2" and torch.cuda.device_count() < 2:
+        pytest.skip("FSDP2 needs NCCL, and so two GPUs")
+    for case, actual in on_ranks(2, on_gpus, strategy)[0].items():
+        torch.testing.assert_close(actual, train(case, 4), rtol=0, atol=1e-4, check_device=False)

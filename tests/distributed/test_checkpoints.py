@@ -190,3 +190,20 @@ def test_one_ranks_clock_saves_for_all_in_rank_0s_folder():
     assert on_ranks(2, by_the_clock) == ["run of 0"] * 2
     assert [path.name for path in Path().iterdir()] == ["run of 0"]
     assert {"1", "2", "3"} <= {path.name[-1] for path in Path("run of 0/checkpoints").iterdir()}
+
+
+def nothing_shared(rank):
+    def fit(folder, **options):
+        checkpoint = ev.Checkpoint(directory=f"memory://{folder}")  # each process has its own
+        return quiet(classify, adam, mlp(), checkpoint=checkpoint).fit(loader(), **options)
+
+    with pytest.raises(ev.ConfigurationError, match=r"Rank 1 does not see .*every rank writes"):
+        fit("sharded", strategy="fsdp2")
+    saved = fit("whole").checkpoint
+    with pytest.raises(ev.CheckpointError, match=r"Rank 1 does not see .*copy it to each node"):
+        fit("whole", resume="auto")
+    return saved.name
+
+
+def test_without_a_shared_folder_ddp_saves_and_the_rest_is_refused():
+    assert on_ranks(2, nothing_shared) == ["step-00000003"] * 2

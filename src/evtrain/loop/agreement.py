@@ -6,6 +6,7 @@ then do the hosts meet, in one collective. They also meet where they wait for ea
 
 import contextlib
 import itertools
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -44,6 +45,28 @@ class _Note(NamedTuple):
     is_congested: bool
     names: list[str]
     extra: Any
+
+
+class _Progress(NamedTuple):
+    """A rank's, through an evaluation."""
+
+    ahead: int  # batches, as far as it knows
+    has_spare: bool
+    working_s: float  # in the last stride
+    meeting_s: float
+    path: int
+
+
+def _next_stride(stride: int, ranks: list[_Progress]) -> int:
+    """The last rank to come has not waited, so its time is what a meeting costs."""
+    wanted_s = max(_EVALUATION_MEETS_EVERY_S, 20 * min(each.meeting_s for each in ranks))
+    fits = stride * wanted_s / max(1e-6, *(each.working_s for each in ranks))
+    return max(1, min(int(fits), 8 * stride))
+
+
+def _shell(batch: Any) -> Any:
+    """A copy of its containers, because a step may take its batch apart."""
+    return map_leaves(batch, lambda leaf: leaf)
 
 
 class SharedControl(Control):
@@ -153,35 +176,47 @@ class SharedControl(Control):
     def paced(
         self, feed: Feed, idle: Callable[[Any], None], at_most: int | None = None
     ) -> Iterator[Any]:
-        """The ranks meet after as many batches as take a moment, or after each if sharded."""
+        """The ranks meet after as many batches as take a moment. FSDP2 needs all in each pass."""
         sharding, batches = self._session.sharding, itertools.islice(feed.batches(), at_most)
-        is_sharded, stride, seconds, spare = sharding is not None, 0, 0.0, END
+        left = min(feed.length or 0, at_most or math.inf)
+        stride, working_s, meeting_s, spare = 0, 0.0, 0.0, END
         while True:
-            head = next(batches, END)
-            check_first_batch(self._ranks, feed, head)
-            if is_sharded and head is not END:
-                spare = map_leaves(head, lambda leaf: leaf)  # a step may take its batch apart
-            own = head is not END, spare is not END, seconds, sharding.path if sharding else 0
+            batch = next(batches, END)
+            check_first_batch(self._ranks, feed, batch)
+            if sharding and batch is not END:
+                spare = _shell(batch)
+            ahead = 0 if batch is END else int(max(1, left))
+            path, started = sharding.path if sharding else 0, time.monotonic()
+            own = _Progress(ahead, spare is not END, working_s, meeting_s, path)
             self._has_voted = False
-            has_more, has_spare, times, paths = zip(*self._meet(own), strict=True)
-            if len({*paths}) > 1:
+            ranks: list[_Progress] = self._meet(own)
+            meeting_s = time.monotonic() - started
+            if len({each.path for each in ranks}) > 1:
                 raise ConfigurationError(STRAYED)
             self._hold()
-            if self.stopping or not any(has_more):
+            if self.stopping or not (most := max(each.ahead for each in ranks)):
                 return
-            fits = int(stride * _EVALUATION_MEETS_EVERY_S / max(*times, 1e-6))
-            stride, started = 1 if is_sharded else max(1, min(fits, 8 * stride)), time.monotonic()
-            if is_sharded and not all(has_spare):
-                lender = has_spare.index(True)
-                lent = spare if lender == self._ranks.rank else None
-                spare = self._ranks.exchange(lent, "lending a batch")[lender]
-            if head is not END:
-                for batch in itertools.chain([head], itertools.islice(batches, stride - 1)):
-                    self.served_at = time.monotonic()
+            stride = _next_stride(stride, ranks)
+            if sharding:
+                stride, spare = min(stride, most), self._lent(spare, ranks)
+            started, left = time.monotonic(), left - stride
+            for index in range(stride):
+                batch = next(batches, END) if index else batch
+                self.served_at = time.monotonic()
+                if batch is not END:
                     yield batch
-            elif is_sharded:
-                idle(map_leaves(spare, lambda leaf: leaf))
-            seconds = time.monotonic() - started
+                elif sharding:
+                    idle(_shell(spare))
+            working_s = time.monotonic() - started
+
+    def _lent(self, spare: Any, ranks: list[_Progress]) -> Any:
+        """A batch to idle with, also for a rank that has had none."""
+        having = [each.has_spare for each in ranks]
+        if all(having):
+            return spare
+        lender = having.index(True)
+        lent = spare if lender == self._ranks.rank else None
+        return self._ranks.exchange(lent, "lending a batch")[lender]
 
     # Meetings
 

@@ -117,9 +117,8 @@ class Reduction:
                 backward(loss)
         else:
             backward(loss)
-        (self._used if type(weight) is Tensor or weight else self._run_through).update(
-            self._reached
-        )
+        noted = self._used if type(weight) is Tensor or weight else self._run_through
+        noted |= self._reached
 
     def _agree_on_unit(self, weight: Scalar) -> float:
         """To scale by a power of two rounds nothing, so a poor choice changes no bit."""
@@ -159,7 +158,7 @@ class Reduction:
         """Wait for the gradients, and return the mean loss over all ranks."""
         session, trained, sharding = self._session, self._trained, self._sharding
         names, own = self._add_metrics(name), self._paper.numbers
-        unused = [id(each) not in self._used for each in trained]
+        unused = [id(each) not in self._used and self._is_unused(each) for each in trained]
         own += unused
         own[ballot.SAMPLES], own[ballot.CALL] = self._samples, self._control.wants_meeting()
         path = (self._choice + (sharding.path if sharding else 0)) % ballot.PATHS
@@ -181,6 +180,10 @@ class Reduction:
         weight = unless_zero(numbers[ballot.WEIGHT], 1.0)
         rescale(self._optimizers, self._run.terms["unit"] / weight)
         return numbers[ballot.LOSS] / weight  # type: ignore[no-any-return]
+
+    def _is_unused(self, parameter: Tensor) -> bool:
+        """Of one that no weighted pass has reached. The step may have given it a gradient."""
+        return parameter.grad is None or id(parameter) in self._run_through or is_sharded(parameter)
 
     def _drop_if_unused(self, parameter: Tensor, ranks_without: float) -> None:
         """As in one process, an optimizer leaves alone what no rank has used."""
