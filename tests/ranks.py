@@ -19,7 +19,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["evtrain.trainer", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
 )
-_JOB_S = 40
+_JOB_S = 80
 STRATEGIES = "ddp", "fsdp2"
 
 

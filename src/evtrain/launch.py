@@ -4,8 +4,16 @@ import os
 import sys
 
 
-def own_rank() -> int:
+def _place() -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
+        return distributed.get_rank(), distributed.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_one_of_several() -> bool:
+    return _place()[1] > 1
+
+
+def own_rank() -> int:
+    return _place()[0] if is_one_of_several() else 0

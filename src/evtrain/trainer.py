@@ -33,8 +33,9 @@ from evtrain.checkpoint.reading import weights_to_use
 from evtrain.checkpoint.restoring import Part, check_model, load_model, parts_left_out
 from evtrain.commands import Command, Stop
 from evtrain.device.backends import select_device
+from evtrain.distributed.checks import check_alike, telling_of_a_wait
 from evtrain.distributed.fsdp import sharding_of
-from evtrain.distributed.strategy import check_alike, job_for, local_rank
+from evtrain.distributed.strategy import job_for, local_rank
 from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.events import UNRECORDED, Event, Status, Timing, Verb
 from evtrain.journal.replay import Selection
@@ -401,7 +402,8 @@ class Trainer:
         self._bus.open()
         with self._setting_up():
             settings = self.settings.overridden(overrides).resolved()
-            job = job_for(settings.strategy)
+            with telling_of_a_wait(verb, settings.stall_timeout):
+                job = job_for(settings.strategy)
             # It notes the caller's stream.
             device = select_device(settings.device, self.model, local_rank(job))
             self._built_ins.configure(settings, overrides.keys())
@@ -464,7 +466,9 @@ class Trainer:
             saves = self.checkpoint and [getattr(self.checkpoint, name) for name in _WHEN_TO_SAVE]
             facts = {"the verb": session.verb, "the step": session.run.step, "checkpoint": saves}
             facts |= {"resume": resume.source is not None, **session.settings.shared()}
-            check_alike(session.ranks, facts)
+            facts["the hooks with state"] = [*self._hooks.stateful()]
+            with telling_of_a_wait(session.verb, session.settings.stall_timeout):
+                check_alike(session.ranks, facts)
 
     def _standing(self, session: Session) -> tuple[Counters, bool]:
         """The counters that events carry, and whether it validates weights from the run's past."""

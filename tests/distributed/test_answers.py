@@ -19,12 +19,31 @@ EVERY_JOB = pytest.mark.parametrize(
 )
 
 
+def blocks():
+    """FSDP2 gathers the first two on their own."""
+    layers = mlp()
+    return nn.Sequential(layers[:2], layers[2:4], layers[4])
+
+
+def penalised(model, batch):
+    inputs = batch[0].requires_grad_()
+    (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
+    size = sum(each.square().sum() for each in model.parameters())
+    return classify(model, batch)["loss"] + slope.square().mean() + 0.01 * size
+
+
+def halved_gradient():
+    model = blocks()
+    model[0][0].weight.register_hook(lambda gradient: gradient / 2)
+    return {"model": model}
+
+
 class Routed(nn.Module):
     """Few samples take `rare`, so that many a rank's batch does not, and none takes `idle`."""
 
     def __init__(self):
         super().__init__()
-        self.body, self.rare, self.idle = mlp(), nn.Linear(4, 3), nn.Linear(4, 3)
+        self.body, self.rare, self.idle = blocks(), nn.Linear(4, 3), nn.Linear(4, 3)
         self.temperature = nn.Parameter(torch.ones(()))
 
     def forward(self, x):
@@ -36,8 +55,8 @@ class Tied(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 3)])
-        self.layers[1].weight = self.layers[0].weight
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(4, size)) for size in (4, 4, 3))
+        self.layers[1][0].weight = self.layers[0][0].weight
 
     def forward(self, x):
         for layer in self.layers:
@@ -103,6 +122,8 @@ CASES = {
     "tied and checkpointed": lambda: {"model": Tied()},
     "a built optimizer": built,
     "thawing": thawing,
+    "penalties": lambda: {"model": mlp(), "step": penalised, "val_step": classify},
+    "a gradient's hook": halved_gradient,
     "an average": lambda: {"hooks": [ev.EMA(0.5)], "model": Routed()},
     "two passes": lambda: {"update": sam},
     "named optimizers": lambda: {
@@ -116,7 +137,7 @@ CASES = {
 
 def train(case, batch_size, **settings):
     torch.manual_seed(0)
-    options = {"step": classify, "optimizer": momentum, "model": mlp(), **CASES[case]()}
+    options = {"step": classify, "optimizer": momentum, "model": blocks(), **CASES[case]()}
     trainer = quiet(**options, **settings, max_epochs=2, seed=3)
     steps = record(trainer, ev.AfterTrainIter, ranks="all")
     result = trainer.fit(loader(31, batch_size, shuffle=True), loader(13, batch_size))
@@ -217,10 +238,18 @@ def test_torchmetrics_objects_cover_all_ranks_even_if_one_has_no_batch(strategy)
 
 
 def predictions(rank, strategy):
-    trainer = quiet(model=mlp(), strategy=strategy)
+    model = blocks()
+    early = momentum(model)
+    trainer = quiet(model=model, strategy=strategy)
     outputs = trainer.predict({"all": loader(23, 2), "few": loader(1)})
     with torch.no_grad():  # the script can still call the model
-        direct = trainer.model(dataset(23).tensors[0])
+        direct = model[2](model[1](model[0](dataset(23).tensors[0])))
+        torch.testing.assert_close(model(dataset(23).tensors[0]), direct)
+    later = quiet(classify, early, model)
+    histograms = record(later, ev.MediaLogged, ranks="all")
+    later.hook(ev.AfterTrain)(lambda event, run: ev.log("w", ev.Histogram(model[2].weight)))
+    later.fit(loader())
+    assert sum(histograms[0].counts) == 15
     return {name: torch.cat(each) for name, each in outputs.items()} | {"direct": direct}
 
 
@@ -230,6 +259,23 @@ def test_predictions_come_in_the_datasets_order(size, strategy):
         every, one = (mlp()(dataset(count).tensors[0]) for count in (23, 1))
     actual = the_same(on_ranks(size, predictions, strategy))
     torch.testing.assert_close(actual, {"all": every, "few": one, "direct": every})
+
+
+def with_gaps(batch_size, **settings):
+    def step(model, parts):
+        for name, part in parts.items():
+            if part is not None:
+                ev.log(name, classify(model, part)["loss"], weight=len(part[0]))
+
+    loaders = {"short": loader(6, batch_size), "long": loader(14, batch_size)}
+    data = {mode: ev.CombinedLoader(loaders, mode) for mode in ("max_size", "sequential")}
+    return quiet(step, model=blocks(), **settings).validate(data)
+
+
+@EVERY_JOB
+def test_ranks_may_evaluate_different_parts_of_combined_data(size, strategy):
+    actual = the_same(on_ranks(size, lambda rank: with_gaps(2, strategy=strategy)))
+    assert (len(actual), actual) == (4, pytest.approx(with_gaps(2)))
 
 
 def unlike_starts(rank):
@@ -288,7 +334,7 @@ def test_ddp_takes_sparse_gradients_outside_parameters_reentrant_checkpoints_and
 def collectives(rank, strategy):
     counts = []
     for steps in (1, 2, 6):  # the first joins the job
-        trainer = quiet(classify, momentum, mlp(), strategy=strategy, accumulate_grad_batches=3)
+        trainer = quiet(classify, momentum, blocks(), strategy=strategy, accumulate_grad_batches=3)
         with torch.profiler.profile(acc_events=True) as profile:
             trainer.fit(loader(steps * 12, 2))
         events = profile.key_averages()
@@ -300,7 +346,7 @@ def test_an_update_takes_one_collective_however_many_batches_it_has():
     ddp, sharded = (on_ranks(2, collectives, each)[0] for each in STRATEGIES)
     assert {key: count for key, count in ddp.items() if count} == {"c10d::allreduce_": 1}
     reductions = sum(count for key, count in sharded.items() if "reduce_scatter" in key)
-    assert reductions == 3  # one for each layer
+    assert reductions == 3  # one for each block, and one for the rest
 
 
 def in_half(rank, strategy):
@@ -329,7 +375,7 @@ def second_fit(batch_size, **settings):
             raise ValueError
         return outputs
 
-    trainer = quiet(step, momentum, mlp(), accumulate_grad_batches=3, **settings)
+    trainer = quiet(step, momentum, blocks(), accumulate_grad_batches=3, **settings)
     data = loader(24, batch_size)
     with pytest.raises(ValueError, match=r"^$"):
         trainer.fit(data)
@@ -343,15 +389,16 @@ def test_a_window_in_which_all_ranks_failed_leaves_nothing_to_the_next_fit(strat
     torch.testing.assert_close(actual, second_fit(4), rtol=0, atol=1e-6)
 
 
-def test_a_torch_that_cannot_reduce_unused_shards_still_takes_fillers_and_weight_0():
+def test_unused_shards_are_reduced_also_by_a_torch_that_has_no_option_for_it():
     def older(rank):
         from torch.distributed.fsdp import FSDPModule
 
         if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
             del FSDPModule.set_reduce_scatter_unused_params
-        return train("tokens", 2, strategy="fsdp2")["weights"]
+        return train("unused parameters", 2, strategy="fsdp2")["weights"]
 
-    torch.testing.assert_close(the_same(on_ranks(2, older)), train("tokens", 4)["weights"])
+    expected = train("unused parameters", 4)["weights"]
+    torch.testing.assert_close(the_same(on_ranks(2, older)), expected, rtol=0, atol=1e-6)
 
 
 def on_gpus(rank, strategy):

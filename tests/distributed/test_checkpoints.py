@@ -148,7 +148,9 @@ def damage(rank):
         data = bytearray(file.read_bytes())
         data[len(data) // 2] ^= 1
         file.write_bytes(data)
-    return fit(3)
+    start = fit(3)
+    assert fit(3) == 3  # a job that has finished may be launched again
+    return start
 
 
 def test_damage_to_one_ranks_file_makes_all_fall_back():

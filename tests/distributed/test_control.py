@@ -1,6 +1,7 @@
 """What reaches one rank, all do; and what goes wrong on one, all hear of."""
 
 import asyncio
+import logging
 import os
 import signal
 import threading
@@ -22,9 +23,10 @@ from kit import (
     loud,
     quiet,
     record,
+    sgd,
 )
 from late_device import LateDevice
-from ranks import STRATEGIES, mlp, momentum, on_ranks, the_same, weights_of
+from ranks import STRATEGIES, logged, mlp, momentum, on_ranks, the_same, weights_of
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -305,7 +307,7 @@ def mistakes(rank):
     class Experts(nn.Module):
         def __init__(self):
             super().__init__()
-            self.experts = nn.ModuleList([nn.Linear(4, 3), nn.Linear(4, 3)])
+            self.experts = nn.ModuleList(nn.Sequential(nn.Linear(4, 3)) for _ in range(2))
 
         def forward(self, x):
             return self.experts[rank](x) + 2 * self.experts[1 - rank](x)
@@ -314,6 +316,27 @@ def mistakes(rank):
     frozen = quiet(classify, model=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
     frozen.model[rank].requires_grad_(False)
     refused("frozen different parameters", frozen)
+    refused("differ in the hooks with state", job(hooks=[ev.EMA()] * rank))
+    refused("differ in lr of 'default'", quiet(classify, lambda x: sgd(x, 1.0 + rank), mlp()))
+    slows, nudges = job(), job()
+    at_step(slows, 1, lambda: ev.current_run().optimizer.param_groups[0].update(lr=0.1 + rank))
+    refused("different learning rates", slows)
+    at_step(nudges, 1, lambda: nudges.model[2].bias.data.add_(torch.rand(5)))
+    refused("2.bias has come to differ between rank 0 and rank 1", nudges)
+
+    def clamps(model, batch):
+        with torch.no_grad():
+            model[0].weight.clamp_(-0.1, 0.1)
+        return classify(model, batch)
+
+    refused("changed a parameter in place", job(clamps, strategy="fsdp2"))
+    waits = threading.Event()
+    with logged() as messages:
+        while rank and not Path("told").exists():
+            waits.wait(0.01)
+        logging.getLogger("evtrain").addFilter(lambda record: Path("told").touch() or True)
+        job(stall_timeout=None if rank else 0.05).test(loader())
+    assert rank or "Waiting for the other ranks to call test" in messages[0]
     alone = job(strategy="single").fit(loader()).step if rank else 5
     return alone, asyncio.run(job().afit(loader())).step
 

@@ -73,7 +73,7 @@ class Ballot:
 
     @property
     def has_strayed(self) -> bool:
-        """Whether the ranks have trained different parameters, or run different sharded parts."""
+        """Whether the ranks differ in what they train, at what rates, or in the parts they ran."""
         return abs(self.numbers[PATH] - self._path) > 0.25
 
     def means(self) -> dict[str, float]:

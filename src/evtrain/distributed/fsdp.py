@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from evtrain.bus.routes import check_inline
 from evtrain.device.shards import is_sharded, laid_out_like
@@ -18,13 +19,19 @@ from evtrain.distributed.job import Job
 from evtrain.errors import ConfigurationError, suggest
 
 _KEPT_AS = "_evtrain_sharding"
+_LARGE_LAYER = 1 << 22  # parameters. A smaller one is not worth the limits on code that uses it.
+HINT = (
+    "Under FSDP2 a sharded part has whole weights only inside its own call. Call that part, or "
+    "leave it out with ev.FSDP2(shard=fn). Read and write weights with trainer.load, "
+    "ev.load_weights, or `.full_tensor()` on all ranks."
+)
 
 
 class FSDP2:
     """A strategy that shards weights, gradients and optimizer state over the ranks.
 
     `shard(model)` applies `fully_shard` to the parts that are gathered one at a time. By default
-    they are the items of the outermost `ModuleList`s and `Sequential`s. What is left over is
+    they are the blocks in the outermost `ModuleList`s and `Sequential`s. What is left over is
     gathered for the whole step. `options`, such as `mp_policy`, go to evtrain's own calls.
     """
 
@@ -60,8 +67,8 @@ class Sharding:
     def __init__(self, model: nn.Module, strategy: FSDP2, job: Job, device: torch.device) -> None:
         from torch.distributed.fsdp import FSDPModule, fully_shard
 
-        self._before = dict(model.named_parameters(remove_duplicate=False))
-        self._model, self._root = model, _Root(model)
+        before = dict(model.named_parameters(remove_duplicate=False))
+        self._root = _Root(model)
         if strategy.shard is not None:
             strategy.shard(model)
         meshes = [each.device_mesh for each in model.parameters() if is_sharded(each)]  # type: ignore[attr-defined]
@@ -70,7 +77,7 @@ class Sharding:
         )
         scalars = {each for each in model.parameters() if not each.ndim}  # FSDP refuses them
         options = {"mesh": self.mesh, "ignored_params": scalars, **strategy.options}
-        for block in () if meshes else _blocks(model):
+        for block in () if strategy.shard or meshes else _blocks(model):
             fully_shard(block, **options)
         fully_shard(self._root, **{**options, "reshard_after_forward": False})
         if unmade := [name for name, each in model.named_parameters() if each.is_meta]:
@@ -81,59 +88,78 @@ class Sharding:
         for each in scalars:
             each.data = each.data.to(device)
         self._units: list[Any] = [x for x in self._root.modules() if isinstance(x, FSDPModule)]
-        if self.can_fill_gaps():
+        self._fills_gaps_itself = hasattr(self._root, "set_reduce_scatter_unused_params")
+        if self._fills_gaps_itself:
             self._units[0].set_reduce_scatter_unused_params(True)
         self.path = 0  # a hash of the units that have run, in order
         self.gathered: dict[int, Tensor] = {}  # by a sharded parameter's id, what autograd sees
-        self._in_step = False
+        self._versions: dict[int, int] = {}
+        self._depth = 0  # of steps, and of calls from outside one
+        after = dict(model.named_parameters(remove_duplicate=False))
+        self._successors = WeakIdKeyDictionary(
+            {x: after.get(name, x) for name, x in before.items() if after.get(name, x) is not x}
+        )
+        self._gradient_hooks = {
+            id(new): old._backward_hooks for old, new in self._successors.items()
+        }
         for index, unit in enumerate(self._units):
-            unit.register_forward_pre_hook(
-                partial(self._note, index, list(_slots(unit, FSDPModule)))
+            own = (
+                (m, n, x)
+                for m in _territory(unit, FSDPModule)
+                for n, x in m.named_parameters(recurse=False)
             )
+            slots = [(owner, name, id(each)) for owner, name, each in own if is_sharded(each)]
+            unit.register_forward_pre_hook(partial(self._note, index, slots))
         policy: Any = options.get("mp_policy")
         if policy and policy.param_dtype and policy.cast_forward_inputs:  # the root sees no inputs
             model.register_forward_pre_hook(
                 partial(_cast_inputs, policy.param_dtype), with_kwargs=True
             )
-        model.register_forward_pre_hook(self._before_call, prepend=True)
-        model.register_forward_hook(self._after_call, always_call=True)
+        for part in {model, *_territory(self._root, FSDPModule)} - {self._root}:
+            if next(part.parameters(), None) is not None:
+                part.register_forward_pre_hook(self._before_call, prepend=True)
+                part.register_forward_hook(self._after_call, always_call=True)
         vars(model)[_KEPT_AS] = self
 
     def hand_over(self, optimizers: Iterable[Optimizer]) -> None:
         """Sharding has replaced the parameters that these were built with."""
-        after = dict(self._model.named_parameters(remove_duplicate=False))
-        successors = {id(each): after.get(name, each) for name, each in self._before.items()}
-        self._before = {}
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 for index, old in enumerate(group["params"]):
-                    new = group["params"][index] = successors.get(id(old), old)
+                    new = group["params"][index] = self._successors.get(old, old)
                     if new is not old and old in optimizer.state:
                         state = optimizer.state.pop(old).items()
                         optimizer.state[new] = {key: laid_out_like(x, new) for key, x in state}
-
-    @staticmethod
-    def can_fill_gaps() -> bool:
-        """Whether this torch reduces a parameter that some ranks have not used."""
-        from torch.distributed.fsdp import FSDPModule
-
-        return hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
     def _note(self, index: int, slots: list[tuple[nn.Module, str, int]], *_: Any) -> None:
         self.path = (self.path * 31 + index + 1) % PATHS
         while slots:  # FSDP keeps these objects from now on
             owner, name, sharded = slots.pop()
-            self.gathered[sharded] = getattr(owner, name)
+            gathered = self.gathered[sharded] = getattr(owner, name)
+            self._versions[sharded] = gathered._version
+            for hook in (self._gradient_hooks.pop(sharded, None) or {}).values():
+                gathered.register_hook(hook)
 
     def _before_call(self, *_: Any) -> None:
-        """So that a hook or the script can call the model too, on all ranks."""
-        if not self._in_step:
+        """So that a hook or the script can call the model or its parts too, on all ranks."""
+        self._depth += 1
+        if self._depth == 1 and not _is_recomputing():
             with torch.no_grad():
                 self._root(lambda: None)
 
     def _after_call(self, *_: Any) -> None:
-        if not self._in_step:
+        self._depth -= 1
+        if not self._depth and not _is_recomputing():
             self.reshard()
+
+    def _check_unwritten(self) -> None:
+        for key, gathered in self.gathered.items():
+            if gathered._version != self._versions[key]:
+                self._versions = {key: each._version for key, each in self.gathered.items()}
+                raise ConfigurationError(
+                    "The step has changed a parameter in place. Under FSDP2 that is a copy, so the "
+                    "change would be lost. Make it in an AfterUpdate hook."
+                )
 
     def reshard(self) -> None:
         for unit in self._units:
@@ -141,15 +167,21 @@ class Sharding:
 
     def reset(self) -> None:
         """After a fit, which may have failed in the middle of a pass or a window."""
-        getattr(self._root, "reset_iter_state", self.reshard)()
+        if self.gathered and hasattr(self._root, "reset_iter_state"):  # it fails before any pass
+            self._units[0].reset_iter_state()
         self.reshard()
         for each in self.gathered.values():
             each.grad = None
         self.path = 0
 
-    def reduce_next(self, reduces: bool) -> None:
-        """Whether the next backward pass ends a window."""
-        self._units[0].set_requires_gradient_sync(reduces)
+    def before_backward(self, loss: Tensor, ends_window: bool) -> None:
+        """Every rank has to bring the same gradients, also of what only another rank has used."""
+        self._units[0].set_requires_gradient_sync(ends_window)
+        if ends_window and not self._fills_gaps_itself:
+            reached = _leaves_of(loss)
+            for each in self.gathered.values():
+                if each.requires_grad and each.grad is None and id(each) not in reached:
+                    each.grad = each.new_zeros(each.shape)
 
     def around(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def sharded_step(model: Any, batch: Any) -> Any:
@@ -159,13 +191,14 @@ class Sharding:
                 outputs.append(step(model, batch))
                 return outputs[0].get("loss") if isinstance(outputs[0], Mapping) else outputs[0]
 
-            self._in_step = True
+            self._depth += 1
             try:
                 self._root(call)
             finally:
-                self._in_step = False
+                self._depth -= 1
                 if not torch.is_grad_enabled():  # no backward pass will do it
                     self.reshard()
+            self._check_unwritten()
             return outputs[0]
 
         return sharded_step
@@ -185,6 +218,20 @@ def _cast_inputs(dtype: torch.dtype, model: nn.Module, *arguments: Any) -> Any:
     return map_leaves(arguments, cast)
 
 
+def _is_recomputing() -> bool:
+    """Activation checkpointing calls modules during the backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def _leaves_of(loss: Tensor) -> set[int]:
+    seen, nodes = set[Any](), [loss.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:
     """Not those inside another, which a router may skip, nor one whose weights are tied outside."""
 
@@ -196,7 +243,10 @@ def _blocks(model: nn.Module) -> Iterator[nn.Module]:
             is_item = isinstance(module, nn.ModuleList | nn.Sequential)
             if is_item and type(child).forward is not nn.Module.forward:
                 own = uses(child)
-                if own and all(everywhere[key] == count for key, count in own.items()):
+                is_block = [*child.children()] or sum(
+                    map(torch.numel, child.parameters())
+                ) >= _LARGE_LAYER
+                if own and is_block and all(everywhere[key] == count for key, count in own.items()):
                     yield child
             elif not isinstance(child, nn.ModuleDict):
                 yield from inside(child)
@@ -205,11 +255,9 @@ def _blocks(model: nn.Module) -> Iterator[nn.Module]:
     return inside(model)
 
 
-def _slots(module: nn.Module, unit_type: type) -> Iterator[tuple[nn.Module, str, int]]:
-    """Where a unit's own sharded parameters are."""
-    for name, parameter in module.named_parameters(recurse=False):
-        if is_sharded(parameter):
-            yield module, name, id(parameter)
+def _territory(module: nn.Module, unit_type: type) -> Iterator[nn.Module]:
+    """A unit, and the modules in it that are in no other."""
+    yield module
     for child in module.children():
         if not isinstance(child, unit_type):
-            yield from _slots(child, unit_type)
+            yield from _territory(child, unit_type)

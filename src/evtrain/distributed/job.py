@@ -17,6 +17,7 @@ from torch import Tensor
 
 from evtrain.distributed.ranks import Channel
 from evtrain.errors import ConfigurationError, EvtrainError
+from evtrain.launch import is_one_of_several
 
 _BROADCAST_BYTES = 250 << 20
 _JOIN_POLL_S = 0.005
@@ -70,14 +71,12 @@ _job: Job | None = None
 
 def default_store() -> Any:
     """That of the default group, which is started if need be. `None` for a process on its own."""
-    if not dist.is_available():
+    if not is_one_of_several():
         return None
     if not dist.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return None
         _start_default_group()
     group: Any = dist.group.WORLD
-    return group.get_group_store() if group.size() > 1 else None
+    return group.get_group_store()
 
 
 def join() -> Job | None:

@@ -33,7 +33,9 @@ def portable(error: BaseException, rank: int) -> BaseException:
 
 def is_broken_link(error: BaseException) -> bool:
     """Whether a collective has failed. Gloo raises a plain `RuntimeError`."""
-    from_gloo = type(error) is RuntimeError and "gloo/" in str(error)
+    from_gloo = type(error) is RuntimeError and any(
+        x in str(error) for x in ("gloo/", "pair closure")
+    )
     return from_gloo or isinstance(error, dist.DistError)
 
 

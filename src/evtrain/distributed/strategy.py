@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from evtrain.device import rng
 from evtrain.device.backends import Device
 from evtrain.device.shards import is_sharded
+from evtrain.distributed.checks import check_alike
 from evtrain.distributed.fsdp import FSDP2, Sharding, sharding_of
 from evtrain.distributed.job import Job, default_store, join
 from evtrain.distributed.ranks import Ranks
@@ -38,20 +39,6 @@ def claim_once(strategy: Strategy, key: str, claim: Callable[[], int]) -> int:
 def local_rank(job: Job | None) -> int | None:
     """`None` also where the script has started the ranks itself, and chosen their devices."""
     return int(os.environ["LOCAL_RANK"]) if job and "LOCAL_RANK" in os.environ else None
-
-
-def check_alike(ranks: Ranks, own: dict[str, Any]) -> None:
-    first = ranks.broadcast(own, "the start of a verb")
-
-    def compare() -> None:
-        for name in first | own:
-            if first.get(name) != own.get(name):
-                raise ConfigurationError(
-                    f"The ranks differ in {name}: it is {first.get(name)!r} on rank 0, and "
-                    f"{own.get(name)!r} on rank {ranks.rank}. Run the same script on all."
-                )
-
-    ranks.everywhere(compare, "the start of a verb")
 
 
 def spread(
@@ -83,9 +70,10 @@ def spread(
     if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
         raise ConfigurationError("Pass the model itself, without DistributedDataParallel.")
     _copy_weights(model, optimizers, job)
-    if shards and sharding_of(model) is None:
+    if shards:
         chosen = strategy if isinstance(strategy, FSDP2) else FSDP2()
-        Sharding(model, chosen, job, device.torch_device).hand_over(optimizers)
+        sharding = sharding_of(model) or Sharding(model, chosen, job, device.torch_device)
+        sharding.hand_over(optimizers)
 
 
 def _copy_weights(model: nn.Module, optimizers: list[Optimizer], job: Job) -> None:

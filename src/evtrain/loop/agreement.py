@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evtrain.bus.inbox import Ticket
 from evtrain.commands import Command
-from evtrain.data.combined import END
+from evtrain.data.combined import END, Composite
 from evtrain.data.feed import Feed
 from evtrain.device.tensors import map_leaves
 from evtrain.distributed.ballot import MAX_METRICS, Ballot
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 LAG = 2  # ballots that a device which lags may be behind by, so that reading one drains no queue
 _EVALUATION_MEETS_EVERY_S = 0.25
 STRAYED = (
-    "The ranks have frozen different parameters, or run different sharded parts of the model, so "
-    "their weights would be mixed up. Each rank draws its own random numbers: choose with a "
-    "generator seeded from the step. With ev.FSDP2(shard=fn), shard only what every step runs."
+    "The ranks have different learning rates, have frozen different parameters, or have run "
+    "different sharded parts of the model. A hook must act alike on all, and each draws its own "
+    "random numbers. With ev.FSDP2(shard=fn), shard only what every step runs."
 )
 
 
@@ -51,7 +51,7 @@ class _Progress(NamedTuple):
     """A rank's, through an evaluation."""
 
     ahead: int  # batches, as far as it knows
-    has_spare: bool
+    gaps: list[bool] | None  # which parts of its latest batch are `None`, if it has had one
     working_s: float  # in the last stride
     meeting_s: float
     path: int
@@ -62,6 +62,13 @@ def _next_stride(stride: int, ranks: list[_Progress]) -> int:
     wanted_s = max(_EVALUATION_MEETS_EVERY_S, 20 * min(each.meeting_s for each in ranks))
     fits = stride * wanted_s / max(1e-6, *(each.working_s for each in ranks))
     return max(1, min(int(fits), 8 * stride))
+
+
+def _gaps(batch: Any) -> list[bool]:
+    """A step calls the model for each part that is there."""
+    found: list[bool] = []
+    map_leaves(batch, lambda leaf: found.append(leaf is None))
+    return found if True in found else []
 
 
 def _shell(batch: Any) -> Any:
@@ -178,16 +185,18 @@ class SharedControl(Control):
     ) -> Iterator[Any]:
         """The ranks meet after as many batches as take a moment. FSDP2 needs all in each pass."""
         sharding, batches = self._session.sharding, itertools.islice(feed.batches(), at_most)
-        left = min(feed.length or 0, at_most or math.inf)
-        stride, working_s, meeting_s, spare = 0, 0.0, 0.0, END
+        is_combined = isinstance(feed.source, Composite)  # any of its batches may have other gaps
+        left = 0 if is_combined else min(feed.length or 0, at_most or math.inf)
+        stride, working_s, meeting_s, spare, waiting = 0, 0.0, 0.0, END, END
         while True:
-            batch = next(batches, END)
+            batch, waiting = next(batches, END) if waiting is END else waiting, END
             check_first_batch(self._ranks, feed, batch)
             if sharding and batch is not END:
                 spare = _shell(batch)
             ahead = 0 if batch is END else int(max(1, left))
             path, started = sharding.path if sharding else 0, time.monotonic()
-            own = _Progress(ahead, spare is not END, working_s, meeting_s, path)
+            gaps = None if spare is END else _gaps(spare) if is_combined else []
+            own = _Progress(ahead, gaps, working_s, meeting_s, path)
             self._has_voted = False
             ranks: list[_Progress] = self._meet(own)
             meeting_s = time.monotonic() - started
@@ -198,7 +207,14 @@ class SharedControl(Control):
                 return
             stride = _next_stride(stride, ranks)
             if sharding:
-                stride, spare = min(stride, most), self._lent(spare, ranks)
+                stride, leader = min(stride, most), next(n for n, x in enumerate(ranks) if x.ahead)
+                if any(
+                    each.gaps != ranks[leader].gaps for each in ranks
+                ):  # those idle on its batch
+                    lent = spare if leader == self._ranks.rank else None
+                    lent = self._ranks.exchange(lent, "lending a batch")[leader]
+                    if gaps != ranks[leader].gaps:
+                        spare, waiting, batch = lent, batch, END
             started, left = time.monotonic(), left - stride
             for index in range(stride):
                 batch = next(batches, END) if index else batch
@@ -208,15 +224,6 @@ class SharedControl(Control):
                 elif sharding:
                     idle(_shell(spare))
             working_s = time.monotonic() - started
-
-    def _lent(self, spare: Any, ranks: list[_Progress]) -> Any:
-        """A batch to idle with, also for a rank that has had none."""
-        having = [each.has_spare for each in ranks]
-        if all(having):
-            return spare
-        lender = having.index(True)
-        lent = spare if lender == self._ranks.rank else None
-        return self._ranks.exchange(lent, "lending a batch")[lender]
 
     # Meetings
 

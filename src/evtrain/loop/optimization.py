@@ -148,6 +148,17 @@ class Optimization:
                 )
             self.schedules.append(schedule)
 
+    def outline(self) -> dict[str, Any]:
+        """What all ranks must have alike."""
+        schedules = [(type(x.scheduler).__name__, x.interval, x.monitor) for x in self.schedules]
+        facts: dict[str, Any] = {"the schedulers": schedules}
+        for name, optimizer in self.optimizers.items():
+            facts[f"the optimizer {name!r}"] = type(optimizer).__name__
+            for index, group in enumerate(optimizer.param_groups):
+                options = ((k, x) for k, x in group.items() if isinstance(x, int | float | tuple))
+                facts |= {f"{key} of {name!r}, group {index}": str(x) for key, x in options}
+        return facts
+
     def follow_parameters(self, device: torch.device) -> None:
         """Move state that was made before the model moved to `device`."""
         for optimizer in self.optimizers.values():

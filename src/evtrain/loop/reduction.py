@@ -16,7 +16,7 @@ from evtrain.device.shards import is_sharded
 from evtrain.distributed import ballot
 from evtrain.distributed.ballot import Ballot, Paper
 from evtrain.distributed.ddp import Reducer
-from evtrain.distributed.fsdp import Sharding, keep_kinds_apart
+from evtrain.distributed.fsdp import keep_kinds_apart
 from evtrain.distributed.strategy import kept_buffers
 from evtrain.errors import ConfigurationError
 from evtrain.loop.agreement import STRAYED, SharedControl
@@ -107,7 +107,7 @@ class Reduction:
         if not self._left:
             self._reducer, self._choice = self._reducers.get(key) or self._new_reducer(key)
         if self._sharding is not None:
-            self._sharding.reduce_next(not self._left)
+            self._sharding.before_backward(loss, ends_window=not self._left)
         elif not self._left:
             self._reducer.arm()
         self._reached.clear()
@@ -161,7 +161,9 @@ class Reduction:
         unused = [id(each) not in self._used and self._is_unused(each) for each in trained]
         own += unused
         own[ballot.SAMPLES], own[ballot.CALL] = self._samples, self._control.wants_meeting()
-        path = (self._choice + (sharding.path if sharding else 0)) % ballot.PATHS
+        rates = (group["lr"] for each in self._optimizers for group in each.param_groups)
+        known_rates = hash(tuple(rate for rate in rates if type(rate) is float))
+        path = (self._choice + known_rates + (sharding.path if sharding else 0)) % ballot.PATHS
         own[ballot.PATH] = path
         if sharding is None:
             unreached = [each for each in trained if id(each) not in self._reached]
@@ -197,11 +199,6 @@ class Reduction:
             )
         if round(ranks_without) == self._job.size:
             parameter.grad = None
-        elif is_missed and is_sharded(parameter) and not Sharding.can_fill_gaps():
-            raise ConfigurationError(
-                "A parameter is used on some ranks only, which this torch's FSDP2 cannot reduce. "
-                'Upgrade torch, or use strategy="ddp".'
-            )
 
     def _add_metrics(self, closure: str | None) -> list[str]:
         """A name that comes up later is one rank's own until the next meeting."""

@@ -17,7 +17,7 @@ from evtrain.device.backends import Device
 from evtrain.device.precision import autocast
 from evtrain.device.rng import seed_everything
 from evtrain.distributed.data import share_out
-from evtrain.distributed.fsdp import sharding_of
+from evtrain.distributed.fsdp import HINT, sharding_of
 from evtrain.distributed.job import Job
 from evtrain.distributed.ranks import ALONE
 from evtrain.distributed.strategy import draw_apart, spread
@@ -209,6 +209,12 @@ class Session:
             if self.error is None:
                 self._attempt(self.settle)
             self.control.has_parted = True
+            if (
+                self.sharding
+                and isinstance(self.error, RuntimeError)
+                and "DTensor" in str(self.error)
+            ):
+                self.error.add_note(HINT)
             if self.error is not None:
                 self.error = self.vigil.explain(self.error)
             self.vigil.stop()

@@ -12,6 +12,7 @@ from evtrain.data.feed import Feed, total_length
 from evtrain.data.share import Filler
 from evtrain.data.sources import set_epoch
 from evtrain.device import rng
+from evtrain.distributed.checks import check_alike, find_drift
 from evtrain.distributed.data import check_first_batch
 from evtrain.errors import ConfigurationError, NonFiniteLossError
 from evtrain.events import (
@@ -85,6 +86,8 @@ class Training:
             raise ConfigurationError(
                 'A schedule with interval="validation" would never step. Pass validation data.'
             )
+        if session.job is not None:
+            check_alike(session.ranks, self._optimization.outline())
         self._updater = Updater(session, self._optimization, steps, update)
 
     def _first_batches(self, feed: Feed) -> list[Any]:
@@ -271,6 +274,8 @@ class Training:
             self._control.saver.save_if_changed()
 
         metrics = session.recorder.epoch_means(session.exchange_metrics, "_epoch")
+        if session.job is not None and (drift := find_drift(session.ranks, run.model)):
+            self._control.fail_once_saved(drift)
         session.settle()
         shown = (f"{name}_epoch" for name in run.tally.prog_bar if name in run.tally.epoch_only)
         session.emit(

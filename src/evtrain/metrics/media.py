@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from evtrain.device.backends import Device
+from evtrain.device.shards import whole
 from evtrain.errors import ConfigurationError
 
 # When the copy has arrived, and then the fields of a `MediaLogged`.
@@ -41,7 +42,7 @@ class _Array:
                 f"ev.{type(self).__name__} takes a tensor or array with real numbers in it, "
                 f"got {data!r:.80}."
             )
-        self.data = tensor.detach().to_dense()
+        self.data = whole(tensor.detach()).to_dense()
 
     def capture(self, device: Device) -> Capture:
         copy, fence = device.fetch(self.data)
