@@ -17,12 +17,16 @@ import torch
 import torch.distributed as dist
 from step_time import hidden_terminal, report
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 from workloads import WORKLOADS, step
 
 import evtrain as ev
 
 MLP = WORKLOADS["mlp"]
+
+
+class BySample(TensorDataset):
+    """evtrain fetches whole batches only from the class itself."""
 
 
 def own_share(data):
@@ -49,6 +53,11 @@ def lightning(model, optimizer, data, folder):
 
 def evtrain(model, optimizer, data, folder):
     return contenders.evtrain(model, optimizer, data, folder, "cpu")
+
+
+def evtrain_by_sample(model, optimizer, data, folder):
+    data = DataLoader(BySample(*data.dataset.tensors), data.batch_size)
+    return evtrain(model, optimizer, data, folder)
 
 
 def shared_folder():
@@ -142,7 +151,7 @@ def main():
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     has_lightning = importlib.util.find_spec("lightning") and not options.without_lightning
-    chosen = [bare_ddp, logging_ddp, evtrain, *[lightning] * bool(has_lightning)]
+    chosen = [bare_ddp, logging_ddp, evtrain, evtrain_by_sample, *[lightning] * bool(has_lightning)]
     times, costs = measure(chosen, options.rounds, options.steps), unit_costs()
     if not dist.get_rank():
         print(
