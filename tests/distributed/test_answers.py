@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from kit import batches, classify, dataset, linear_step, loader, network, quiet, record
+from kit import batches, classify, dataset, linear_step, loader, network, quiet, record, sgd
 from late_device import LateDevice
 from ranks import STRATEGIES, mlp, momentum, on_ranks, the_same, token_step, weights_of
 from torch import nn
@@ -23,6 +23,14 @@ def blocks():
     """FSDP2 gathers the first two on their own."""
     layers = mlp()
     return nn.Sequential(layers[:2], layers[2:4], layers[4])
+
+
+def wide():
+    """Over a megabyte, so that DDP sends a part while the rest is computed."""
+    model = Routed()
+    layers = nn.Linear(4, 600), nn.Tanh(), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 3)
+    model.body = nn.Sequential(*layers)
+    return {"model": model, "optimizer": lambda model: sgd(model, lr=0.001)}
 
 
 def penalised(model, batch):
@@ -122,6 +130,7 @@ CASES = {
     "tied and checkpointed": lambda: {"model": Tied()},
     "a built optimizer": built,
     "thawing": thawing,
+    "several buckets": wide,
     "penalties": lambda: {"model": mlp(), "step": penalised, "val_step": classify},
     "a gradient's hook": halved_gradient,
     "an average": lambda: {"hooks": [ev.EMA(0.5)], "model": Routed()},

@@ -53,6 +53,8 @@ def stops(rank, strategy):
         trainer = job(strategy=strategy, checkpoint=True, log_dir=name, **ENDLESS, **options)
         at_step(trainer, 3, lambda: is_odd_one and action())
         code = None
+        if "max_time" in options:  # so that there is something to save, however slow the machine
+            trainer.fit(loader(60, 2), max_steps=1, max_time=None)
         try:
             trainer.fit(loader(60, 2), loader(6))
         except (SystemExit, KeyboardInterrupt) as ending:
@@ -61,12 +63,11 @@ def stops(rank, strategy):
         assert saved_steps(name) == [trainer.result.step]
         found[name] = trainer.result.status, trainer.result.step, code
 
-    def early(event, run):
-        if is_odd_one:
-            ev.send(ev.Stop())
-
     class Early(ev.Hook):
-        stop = ev.on(ev.AfterValEpoch)(lambda self, event, run: event.sanity or early(event, run))
+        @ev.on(ev.AfterValEpoch)
+        def stop(self, event, run):
+            if is_odd_one and not event.sanity:
+                ev.send(ev.Stop())
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     fit("command", lambda: ev.send(ev.Stop()))
@@ -249,7 +250,7 @@ def test_a_rank_that_is_killed_is_named():
 
 def one_of_each(rank, port):
     heard, server = threading.Event(), ev.MonitorServer(port=port)
-    trainer = loud(classify, momentum, mlp(), subscribers=[server], stall_timeout=1)
+    trainer = loud(classify, momentum, mlp(), subscribers=[server], stall_timeout=2)
     early_look, notices = trainer.log_dir if rank == 1 else None, []
 
     @trainer.on(ev.AfterTrainIter, ranks=1)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -61,60 +62,64 @@ def sharding_of(model: nn.Module) -> "Sharding | None":
     return vars(model).get(_KEPT_AS)
 
 
+def _shard(root: _Root, strategy: FSDP2, job: Job, device: torch.device) -> Any:
+    """Returns the mesh."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = root.model
+    if strategy.shard is not None:
+        strategy.shard(model)
+    sharded: list[Any] = [each for each in model.parameters() if is_sharded(each)]
+    mesh = strategy.options.get("mesh") or (
+        sharded[0].device_mesh if sharded else dist.DeviceMesh.from_group(job.group, device.type)
+    )
+    scalars = {each for each in model.parameters() if not each.ndim}  # FSDP refuses them
+    options = {"mesh": mesh, "ignored_params": scalars, **strategy.options}
+    for block in () if strategy.shard or sharded else _blocks(model):
+        fully_shard(block, **options)
+    fully_shard(root, **{**options, "reshard_after_forward": False})
+    if unmade := [name for name, each in model.named_parameters() if each.is_meta]:
+        raise ConfigurationError(
+            f"{unmade[0]} is on the meta device. In FSDP2(shard=fn), shard the whole model, "
+            "then call its `to_empty` and initialise it."
+        )
+    for each in scalars:
+        each.data = each.data.to(device)
+    policy = strategy.options.get("mp_policy")
+    if policy and policy.param_dtype and policy.cast_forward_inputs:  # the root sees no inputs
+        model.register_forward_pre_hook(partial(_cast_inputs, policy.param_dtype), with_kwargs=True)
+    return mesh
+
+
 class Sharding:
     """Making one shards the model, for good."""
 
     def __init__(self, model: nn.Module, strategy: FSDP2, job: Job, device: torch.device) -> None:
-        from torch.distributed.fsdp import FSDPModule, fully_shard
+        from torch.distributed.fsdp import FSDPModule
 
         before = dict(model.named_parameters(remove_duplicate=False))
         self._root = _Root(model)
-        if strategy.shard is not None:
-            strategy.shard(model)
-        meshes = [each.device_mesh for each in model.parameters() if is_sharded(each)]  # type: ignore[attr-defined]
-        self.mesh = strategy.options.get("mesh") or (
-            meshes[0] if meshes else torch.distributed.DeviceMesh.from_group(job.group, device.type)
-        )
-        scalars = {each for each in model.parameters() if not each.ndim}  # FSDP refuses them
-        options = {"mesh": self.mesh, "ignored_params": scalars, **strategy.options}
-        for block in () if strategy.shard or meshes else _blocks(model):
-            fully_shard(block, **options)
-        fully_shard(self._root, **{**options, "reshard_after_forward": False})
-        if unmade := [name for name, each in model.named_parameters() if each.is_meta]:
-            raise ConfigurationError(
-                f"{unmade[0]} is on the meta device. In FSDP2(shard=fn), shard the whole model, "
-                "then call its `to_empty` and initialise it."
-            )
-        for each in scalars:
-            each.data = each.data.to(device)
-        self._units: list[Any] = [x for x in self._root.modules() if isinstance(x, FSDPModule)]
-        self._fills_gaps_itself = hasattr(self._root, "set_reduce_scatter_unused_params")
-        if self._fills_gaps_itself:
-            self._units[0].set_reduce_scatter_unused_params(True)
+        self.mesh = _shard(self._root, strategy, job, device)
         self.path = 0  # a hash of the units that have run, in order
         self.gathered: dict[int, Tensor] = {}  # by a sharded parameter's id, what autograd sees
         self._versions: dict[int, int] = {}
         self._depth = 0  # of steps, and of calls from outside one
-        after = dict(model.named_parameters(remove_duplicate=False))
-        self._successors = WeakIdKeyDictionary(
-            {x: after.get(name, x) for name, x in before.items() if after.get(name, x) is not x}
-        )
-        self._gradient_hooks = {
-            id(new): old._backward_hooks for old, new in self._successors.items()
-        }
+        self._successors, self._gradient_hooks = WeakIdKeyDictionary(), dict[int, Any]()
+        for name, new in model.named_parameters(remove_duplicate=False):
+            if (old := before.get(name, new)) is not new:
+                self._successors[old], self._gradient_hooks[id(new)] = new, old._backward_hooks
+        self._units: list[Any] = [x for x in self._root.modules() if isinstance(x, FSDPModule)]
+        self._fills_gaps_itself = hasattr(self._root, "set_reduce_scatter_unused_params")
+        if self._fills_gaps_itself:
+            self._units[0].set_reduce_scatter_unused_params(True)
         for index, unit in enumerate(self._units):
-            own = (
-                (m, n, x)
-                for m in _territory(unit, FSDPModule)
-                for n, x in m.named_parameters(recurse=False)
-            )
-            slots = [(owner, name, id(each)) for owner, name, each in own if is_sharded(each)]
+            slots = [
+                (owner, name, id(each))
+                for owner in _territory(unit, FSDPModule)
+                for name, each in owner.named_parameters(recurse=False)
+                if is_sharded(each)
+            ]
             unit.register_forward_pre_hook(partial(self._note, index, slots))
-        policy: Any = options.get("mp_policy")
-        if policy and policy.param_dtype and policy.cast_forward_inputs:  # the root sees no inputs
-            model.register_forward_pre_hook(
-                partial(_cast_inputs, policy.param_dtype), with_kwargs=True
-            )
         for part in {model, *_territory(self._root, FSDPModule)} - {self._root}:
             if next(part.parameters(), None) is not None:
                 part.register_forward_pre_hook(self._before_call, prepend=True)

@@ -13,7 +13,10 @@ from evtrain.events import BeforeRun, Event
 from evtrain.journal.replay import Replay, Selection
 from evtrain.journal.writer import Journal
 
-NO_JOURNAL = "events(since=) reads the journal, which is switched off. Remove journal=False."
+NO_JOURNAL = (
+    "events(since=) reads the journal, which is switched off. Remove journal=False, or with "
+    "several ranks ask on rank 0."
+)
 
 
 class History:

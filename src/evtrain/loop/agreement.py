@@ -208,9 +208,8 @@ class SharedControl(Control):
             stride = _next_stride(stride, ranks)
             if sharding:
                 stride, leader = min(stride, most), next(n for n, x in enumerate(ranks) if x.ahead)
-                if any(
-                    each.gaps != ranks[leader].gaps for each in ranks
-                ):  # those idle on its batch
+                # A rank with no batch like the leader's idles on a copy of that.
+                if any(each.gaps != ranks[leader].gaps for each in ranks):
                     lent = spare if leader == self._ranks.rank else None
                     lent = self._ranks.exchange(lent, "lending a batch")[leader]
                     if gaps != ranks[leader].gaps:
