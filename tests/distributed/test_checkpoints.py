@@ -10,7 +10,7 @@ from job import Job
 from kit import adam, classify, cli, dataset, files_in, loader, quiet
 from ranks import STRATEGIES, logged, mlp, on_ranks, the_same, weights_of
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 import evtrain as ev
 
@@ -80,16 +80,23 @@ def test_a_run_moves_between_sizes_and_strategies_and_goes_on_where_it_was():
     torch.testing.assert_close(ev.load_weights("run"), ev.load_weights("whole"), rtol=0, atol=1e-5)
 
 
-def samples_seen(rank, until):
-    trainer, seen = quiet(checkpoint=True, log_dir="run", max_epochs=1, max_steps=until), []
+def samples_seen(rank, size, until, by_sampler):
+    values, seen = torch.arange(30.0), []
+    sampler = DistributedSampler(values, *(size, rank) if by_sampler else (1, 0))
+    trainer = quiet(checkpoint=True, log_dir="run", max_epochs=1, max_steps=until)
     trainer.hook(ev.BeforeTrainIter)(lambda event, run: seen.extend(run.batch.tolist()))
-    trainer.fit(DataLoader(torch.arange(20.0), 2, shuffle=True), resume="auto")
+    trainer.fit(DataLoader(values, 2, sampler=sampler), resume="auto")
     return seen
 
 
-def test_with_the_same_batch_on_more_ranks_the_epoch_still_has_each_sample_once():
-    launches = on_ranks(2, samples_seen, 2) + on_ranks(3, samples_seen, None)
-    assert sorted(sample for seen in launches for sample in seen) == list(range(20))
+@pytest.mark.parametrize(
+    ("size", "by_sampler"),
+    [(3, [False, False]), (3, [True, True]), (2, [True, True]), (2, [False, True])],
+)
+def test_the_epoch_has_each_sample_once_however_it_is_shared_out_afterwards(size, by_sampler):
+    before = on_ranks(2, samples_seen, 2, 3, by_sampler[0])
+    after = on_ranks(size, samples_seen, size, None, by_sampler[1])
+    assert sorted(sample for seen in before + after for sample in seen) == list(range(30))
 
 
 def own_sharding(rank):

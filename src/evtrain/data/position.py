@@ -53,8 +53,9 @@ class Position:
             self._first_length, self.chance.share = length, feed.share
             self._cursor, self._taken, self._anchor = cursor_for(feed.source, self.chance), 0, {}
         self._feed, self._following = feed, True
-        if (state := self._pending) and state.get("ranks", 1) != _division(feed.share)[0]:
-            self._pending, done = self._for_other_ranks(state, done)
+        state, division = self._pending, _division(feed.share)[:2]
+        if state and (state.get("ranks", 1), state.get("is_whole", True)) != division:
+            self._pending, done = self._divided_anew(state, done)
         if done and self._pending is not None and length not in self._pending["lengths"]:
             self._pending, same = None, False
         return done if same or self._pending is not None else 0
@@ -64,7 +65,7 @@ class Position:
         self._pending, self._taken = None, 0
         return 0
 
-    def _for_other_ranks(self, state: State, done: int) -> tuple[State, int]:
+    def _divided_anew(self, state: State, done: int) -> tuple[State, int]:
         """Only the place in data that all ranks have whole carries over. Otherwise, the count."""
         now, (ranks, is_whole, _) = self._extent(), _division(self._feed.share)
         then = state.get("ranks", 1) * (state.get("batch_size") or now["batch_size"] or 1)
