@@ -6,6 +6,7 @@ import json
 import logging
 import random
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import evtrain as ev
+from evtrain.bus.core import Gate
 
 PERSISTENT_ONLY = {"num_workers": 2, "persistent_workers": True}
 
@@ -152,6 +154,17 @@ def test_an_ordinary_loader_skips_without_loading(wrap):
     result = trainer.fit(wrap(DataLoader(data, 10, True)), resume="auto")
     assert (data.reads, result.step, replays) == (100, 100, [])
     assert trainer.model.w.item() == pytest.approx(-sum(range(1000)) / 10)
+
+
+def test_before_train_has_the_checkpoints_metrics_however_late_it_is_delivered():
+    quiet(checkpoint=True, log_dir="run", max_steps=2).fit(ones(5))
+    trainer, trained = quiet(log_dir="run"), threading.Event()
+    starts = record(trainer, ev.BeforeTrain)
+    gate = Gate(trained.is_set, lambda: None)
+    trainer.hook(ev.BeforeRun)(lambda event, run: run.session.bus.hold(gate))
+    at_step(trainer, 5, trained.set)
+    trainer.fit(ones(5), resume="auto")
+    assert starts[0].metrics["train/loss"] == -1
 
 
 def test_the_hub_the_bars_and_tensorboard_carry_on(capsys):

@@ -152,6 +152,7 @@ class Bus:
         """As `emit`, for the loop's own events, but the dispatcher builds the event.
 
         Between two steps the processor's caches are cold, so building is cheaper in a batch.
+        So `fields` must hold nothing that changes afterwards.
         """
         with self.lock:
             self._fifo.append((cls, self._stamp(fields)))

@@ -138,7 +138,7 @@ class Training:
             max_iters=self._forecast.max_iters(),
             total_steps=run.total_steps,
             dataset_meta=self._meta,
-            **{"resumed_from": resumption.origin, "metrics": run.latest} if resumption else {},
+            **{"resumed_from": resumption.origin, "metrics": run.metrics} if resumption else {},
         )
         run.switches.start()
         try:
