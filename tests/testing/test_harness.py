@@ -160,14 +160,18 @@ async def test_forgets_to_drain(harness):
 
 @pytest.mark.anyio
 async def test_leaves_an_async_handler_behind(harness):
+    started = asyncio.Event()
+
     @harness.on(ev.AfterRun)
     async def late(event):
+        started.set()
         await asyncio.Event().wait()
 
     harness.publish(ev.AfterRun())
+    await started.wait()
 """)
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
-    assert re.search("3 passed, .*2 errors", done.stdout)
+    assert re.search("3 passed, .*2 errors", done.stdout), done.stdout
     assert "ZeroDivisionError" in done.stdout
     assert "End the test with `await harness.drain()`" in done.stdout
 

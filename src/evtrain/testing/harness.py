@@ -1,5 +1,6 @@
 """The real bus and mailboxes, with a test in place of the training loop."""
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from concurrent.futures import CancelledError
@@ -39,21 +40,24 @@ class _TestsLoop:
         self._running: set[anyio.CancelScope] = set()
 
     def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
-        async def run() -> T:
+        async def run() -> list[T]:
+            """Empty if the loop's end has cancelled it. To raise would fail the test twice."""
             with anyio.CancelScope() as scope:
                 self._running.add(scope)
                 try:
-                    return await function(*args)
+                    return [await function(*args)]
+                except anyio.get_cancelled_exc_class():
+                    if not scope.cancel_called:
+                        return []
+                    raise
                 finally:
                     self._running.remove(scope)
             raise EvtrainError("The harness was closed.")
 
-        try:
-            return anyio.from_thread.run(run, token=self._token)
-        except (CancelledError, anyio.RunFinishedError):
-            raise EvtrainError(
-                f"The test's event loop ended before its handlers. {_ADVICE}"
-            ) from None
+        with contextlib.suppress(CancelledError, anyio.RunFinishedError):
+            for result in anyio.from_thread.run(run, token=self._token):
+                return result
+        raise EvtrainError(f"The test's event loop ended before its handlers. {_ADVICE}")
 
     def close(self, timeout_s: float) -> None:
         for scope in [*self._running]:
