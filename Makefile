@@ -9,7 +9,7 @@ demo: $(VENV)/.core
 	$(BIN)/evtrain demo
 
 test: $(VENV)/.dev $(VENV)/seaweedfs
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
