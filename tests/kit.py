@@ -58,7 +58,9 @@ def sgd(model, lr=1.0, **options):
 
 def loud(step=linear_step, optimizer=sgd, model=None, **options):
     """A trainer with its default subscribers."""
-    return ev.Trainer(model or Scale(), optimizer, step, **{"device": "cpu", **options})
+    return ev.Trainer(
+        Scale() if model is None else model, optimizer, step, **{"device": "cpu", **options}
+    )
 
 
 def quiet(step=linear_step, optimizer=sgd, model=None, **options):

@@ -28,6 +28,18 @@ class LateDevice(ev.Device):
         self._unfenced.append((tensor.clone(), out))
         return out.fill_(77)
 
+    def copy_aside(self, pairs):
+        """The sources are read as late as may be: when their fence is followed or passed."""
+        fence = self.fence()
+        fence.aside = [(tensor, out.fill_(77)) for tensor, out in pairs]
+        return fence
+
+    def follow(self, fence):
+        with self._lock:
+            while fence.aside:
+                tensor, out = fence.aside.pop()
+                out.copy_(tensor)
+
     def fence(self):
         with self._lock:
             self._queue.append(self._unfenced)
@@ -45,7 +57,7 @@ class LateDevice(ev.Device):
 
 class _Fence:
     def __init__(self, device, number):
-        self._device, self._number = device, number
+        self._device, self._number, self.aside = device, number, []
 
     def query(self):
         return self._device._passed >= self._number
@@ -53,3 +65,4 @@ class _Fence:
     def synchronize(self):
         self._device.waits.append(threading.current_thread())
         self._device.pass_fences(self._number)
+        self._device.follow(self)

@@ -72,11 +72,11 @@ from .hooks.early_stopping import EarlyStopping as EarlyStopping
 from .hooks.ema import EMA as EMA
 from .hooks.profiler import Profiler as Profiler
 from .journal.replay import replay as replay
+from .loop.current import current_run as current_run
+from .loop.current import log as log
 from .loop.hooks import Hook as Hook
 from .loop.optimization import Schedule as Schedule
 from .loop.run import Run as Run
-from .loop.run import current_run as current_run
-from .loop.run import log as log
 from .loop.settings import Settings as Settings
 from .metrics.media import Histogram as Histogram
 from .metrics.media import Image as Image

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from evtrain.events import AfterValEpoch
-from evtrain.loop.run import Run, log
+from evtrain.loop.current import log
+from evtrain.loop.run import Run
 from evtrain.metrics.media import Histogram, Image, Text
 from evtrain.trainer import Trainer
 

@@ -3,7 +3,20 @@ import math
 
 import pytest
 import torch
-from kit import adam, at_step, batches, classify, curve, loader, loud, network, quiet, record
+from kit import (
+    adam,
+    at_step,
+    batches,
+    classify,
+    curve,
+    echo_step,
+    loader,
+    loud,
+    network,
+    quiet,
+    record,
+    sgd,
+)
 
 import evtrain as ev
 
@@ -119,3 +132,45 @@ def test_resume_restores_the_devices_generator_and_state(precision):
 
     run("broken", 0, 7)
     torch.testing.assert_close(run("broken", 1, 12), run("unbroken", 0, 12), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_large_batches_arrive_whole_and_without_a_sync_while_the_device_is_busy():
+    def step(model, batch):
+        torch.cuda._sleep(10**8)  # later batches are sent meanwhile
+        return echo_step(model, batch)
+
+    trainer = quiet(step, device="cuda")
+    seen = record(trainer, ev.AfterTrainIter)
+    at_step(trainer, 1, lambda: torch.cuda.set_sync_debug_mode("error"))
+    at_step(trainer, 9, lambda: torch.cuda.set_sync_debug_mode("default"))
+    try:
+        trainer.fit(torch.full((1 << 20,), float(n)) for n in range(10))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [event.metrics["train/loss"] for event in seen] == pytest.approx(range(10))
+
+
+def test_a_snapshot_on_the_side_stream_is_of_its_own_step():
+    def step(model, batch):
+        if ev.current_run().step == 0:
+            ev.send(ev.Save())
+        return model.weight.sum()
+
+    model, options = torch.nn.Linear(8192, 8192, bias=False), {"checkpoint": ev.Checkpoint(keep=2)}
+    trainer = quiet(step, lambda m: sgd(m, momentum=0.5), model, device="cuda", **options)
+    first = trainer.fit(batches(1, 1, 1)).checkpoint.with_name("step-00000001")
+    state = torch.load(first / "state.pt")["optimizers"]["default"]["state"]
+    assert state[0]["momentum_buffer"].eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", [True, "reduce-overhead"])
+def test_a_compiled_step_logs_the_same(mode):
+    def losses(compile):
+        trainer = quiet(classify, adam, network()[:3], device="cuda", compile=compile)
+        seen = record(trainer, ev.AfterTrainIter)
+        trainer.fit(loader(40), loader(8), val_every_n_steps=5)
+        return [event.metrics["train/loss"] for event in seen]
+
+    assert losses(mode) == pytest.approx(losses(False), rel=1e-3)

@@ -138,3 +138,23 @@ def test_a_tensor_learning_rate_is_read_late_and_as_it_was():
     seen = record(trainer, ev.BeforeTrainIter)
     trainer.fit(ones(3))
     assert [event.learning_rates["train/lr"] for event in seen] == [1, 0.5, 0.25]
+
+
+def test_an_update_waits_for_the_state_that_is_copied_beside_it():
+    at_three = threading.Event()
+
+    class Busy(LateDevice):
+        def copy_aside(self, pairs):
+            fence = super().copy_aside(pairs)
+            wait = fence.synchronize
+            fence.synchronize = lambda: at_three.wait(WAIT_S) and wait()
+            return fence
+
+    def step(model, batch):  # no hook, which would have the copy finished too
+        {0: lambda: ev.send(ev.Save()), 2: at_three.set}.get(ev.current_run().step, dict)()
+        return model(batch).mean()
+
+    options = {"checkpoint": ev.Checkpoint(keep=2), "device": Busy()}
+    trainer = quiet(step, lambda model: sgd(model, momentum=0.5), **options)
+    state = torch.load(trainer.fit(ones(3)).checkpoint.with_name("step-00000001") / "state.pt")
+    assert state["optimizers"]["default"]["state"][0]["momentum_buffer"] == 1

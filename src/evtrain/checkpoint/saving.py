@@ -22,7 +22,6 @@ from evtrain.checkpoint.places import MODEL, STATE, TRAINED, piece_of
 from evtrain.checkpoint.selection import Selection
 from evtrain.checkpoint.shelf import Shelf
 from evtrain.checkpoint.snapshot import Snapshot, Snapshotter
-from evtrain.device.backends import Fence
 from evtrain.device.shards import local
 from evtrain.distributed.ranks import ALONE, Ask, is_broken_link
 from evtrain.errors import CheckpointError, describe
@@ -130,8 +129,7 @@ class Saving:
         counters |= {"seq": session.bus.seq, "world_size": run.world_size}
         manifest = Manifest(**counters, metrics=run.latest, score=score, left_out=live.left_out)
         snapshot = self._snapshotter.take(live.files, live.patient)
-        fence = session.device.fence()
-        saved = self._in_background(partial(self._write, manifest, snapshot, fence, run.revision))
+        saved = self._in_background(partial(self._write, manifest, snapshot, run.revision))
         self._guard(snapshot)
         snapshot.urgent.finish()
         self._rehearsed = True
@@ -143,13 +141,13 @@ class Saving:
 
         def finish_copying() -> None:
             with self._session.stopwatch.during("checkpoints"):
-                snapshot.patient.finish()
+                snapshot.finish_patient()
             self._unguard()
 
         self._unguard()
         self._session.finish_copying = finish_copying
         self._guards = [  # for an optimizer that is stepped inside the step or the backward pass
-            each.register_step_pre_hook(lambda *_: snapshot.patient.finish())
+            each.register_step_pre_hook(lambda *_: snapshot.finish_patient())
             for each in self._run.optimizers.values()
             if "_optimizer_step_pre_hooks" in vars(each)  # a wrapper may have none of its own
         ]
@@ -174,16 +172,13 @@ class Saving:
         self._writer = writer
         return outcome
 
-    def _write(
-        self, manifest: Manifest, snapshot: Snapshot, fence: Fence, revision: tuple[int, ...]
-    ) -> Path:
+    def _write(self, manifest: Manifest, snapshot: Snapshot, revision: tuple[int, ...]) -> Path:
         bus, shelf, writers = self._session.bus, self._shelf, self._writers
         files = snapshot.contents
 
         def check() -> None:
             with self._failing(manifest):
                 snapshot.wait()
-                fence.synchronize()
                 self._check_finite(files, manifest.step)
 
         def write_own(folder: Path) -> dict[str, FileEntry]:

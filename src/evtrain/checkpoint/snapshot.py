@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from evtrain.checkpoint.codec import encode
-from evtrain.device.backends import Device
+from evtrain.device.backends import Device, Fence
 
 _LARGE_BYTES = 1 << 18  # a smaller tensor is copied sooner than it is handed to another thread
 _PIECE_BYTES = 1 << 22
@@ -57,15 +57,22 @@ class Copies:
 
 
 class Snapshot(NamedTuple):
-    """`contents` is valid after `wait`, once the device's next fence is passed."""
+    """`contents` is valid after `wait`."""
 
     contents: dict[str, Any]
     urgent: Copies  # to finish before the next forward pass
     patient: Copies  # to finish before the next update or hook
+    device: Device
+    arrived: Fence  # of all that comes from the device
+
+    def finish_patient(self) -> None:
+        self.patient.finish()
+        self.device.follow(self.arrived)
 
     def wait(self) -> None:
         self.urgent.help()
         self.patient.help()
+        self.arrived.synchronize()
 
 
 class Snapshotter:
@@ -100,7 +107,7 @@ class Snapshotter:
         """`patient` has the ids of tensors that only an update or a hook can change."""
         spare, self._buffers = self._buffers, {}
         copies: dict[_Kind, Tensor] = {}
-        snapshot = Snapshot({}, Copies(), Copies())
+        urgent, later, aside = Copies(), Copies(), list[tuple[Tensor, Tensor]]()
 
         def copy(tensor: Tensor) -> Tensor:
             if not _is_dense(tensor):
@@ -111,15 +118,16 @@ class Snapshotter:
                 self._buffers.setdefault(kind, []).append(buffer)
                 copies[memory] = buffer
                 if self._copies_itself(tensor):
-                    queue = snapshot.patient if id(tensor) in patient else snapshot.urgent
+                    queue = later if id(tensor) in patient else urgent
                     queue.add(tensor.detach().resolve_conj(), buffer)
+                elif id(tensor) in patient:
+                    aside.append((tensor.detach(), buffer))
                 else:
                     self._device.copy_to_host(tensor.detach(), buffer)
             return copies[memory]
 
-        for name, state in files.items():
-            snapshot.contents[name] = encode(state, copy, (name,))
-        return snapshot
+        contents = {name: encode(state, copy, (name,)) for name, state in files.items()}
+        return Snapshot(contents, urgent, later, self._device, self._device.copy_aside(aside))
 
 
 def _is_dense(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from evtrain.device.tensors import map_leaves
 from evtrain.errors import ConfigurationError
+
+_OVERLAPPED_BYTES = 1 << 20  # a smaller copy takes less time than the host needs to switch streams
 
 
 class Fence(Protocol):
@@ -33,7 +35,7 @@ class Device:
     """A device whose numbers are read at once: the CPU, or an accelerator other than CUDA.
 
     A subclass for a device that runs ahead of the host sets `lags`, and overrides
-    `is_remote`, `copy_to_host` and `fence`.
+    `is_remote`, `copy_to_host` and `fence`. If it has a second queue, `copy_aside` and `follow`.
     """
 
     lags = False
@@ -75,9 +77,22 @@ class Device:
     def fetch(self, tensor: Tensor) -> tuple[Tensor, Fence]:
         return self.copy_to_host(tensor, self.host_buffer(tensor)), self.fence()
 
+    def copy_aside(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Fence:
+        """As `copy_to_host`, beside later work. `follow` the fence before a source changes."""
+        for tensor, out in pairs:
+            self.copy_to_host(tensor, out)
+        return self.fence()
+
+    def follow(self, fence: Fence) -> None:
+        """Have later work wait for the fence of a `copy_aside`. The host does not wait."""
+
 
 class CudaDevice(Device):
-    """All work goes on one stream: the one that is current where the verb is called."""
+    """Compute goes on the stream that is current where the verb is called.
+
+    The host runs ahead, so a batch that it sends on a side stream arrives during an earlier
+    step. The loader is not read ahead for this, and so exact resume is not concerned.
+    """
 
     lags = True
 
@@ -85,6 +100,7 @@ class CudaDevice(Device):
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
         self._stream = torch.cuda.current_stream(index)
+        self._inbound, self._outbound = _side_streams(index)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -97,11 +113,19 @@ class CudaDevice(Device):
             if _takes_non_blocking(getattr(type(leaf), "to", None)):
                 return leaf.to(self.torch_device, non_blocking=True)
             return super()._move_leaf(leaf)
-        if leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_pinned():
+        if not leaf.is_cpu or leaf.layout is not torch.strided:
+            return leaf.to(self.torch_device, non_blocking=True)
+        if not leaf.is_pinned():
             # A copy from pageable memory may wait for the stream. The host allocator does
             # not reuse this block until the copy is done.
             leaf = self.host_buffer(leaf).copy_(leaf)
-        return leaf.to(self.torch_device, non_blocking=True)
+        if leaf.nbytes < _OVERLAPPED_BYTES or leaf.requires_grad:
+            return leaf.to(self.torch_device, non_blocking=True)
+        with torch.cuda.stream(self._inbound):
+            moved = leaf.to(self.torch_device, non_blocking=True)
+        self._stream.wait_stream(self._inbound)
+        moved.record_stream(self._stream)  # or the next batch could be copied over it too soon
+        return moved
 
     def is_remote(self, tensor: Tensor) -> bool:
         return tensor.is_cuda
@@ -114,9 +138,31 @@ class CudaDevice(Device):
         return out.copy_(tensor, non_blocking=tensor.device == self.torch_device)
 
     def fence(self) -> Fence:
-        event = torch.cuda.Event(blocking=True)  # or waiting for it would spin a core
-        event.record(self._stream)
-        return event
+        return _fence_on(self._stream)
+
+    def copy_aside(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Fence:
+        self._outbound.wait_stream(self._stream)
+        with torch.cuda.stream(self._outbound):
+            for tensor, out in pairs:
+                self.copy_to_host(tensor, out)
+                if tensor.device == self.torch_device:
+                    tensor.record_stream(self._outbound)
+        return _fence_on(self._outbound)
+
+    def follow(self, fence: Any) -> None:
+        self._stream.wait_event(fence)
+
+
+def _fence_on(stream: torch.cuda.Stream) -> Fence:
+    event = torch.cuda.Event(blocking=True)  # or waiting for it would spin a core
+    event.record(stream)
+    return event
+
+
+@functools.cache
+def _side_streams(index: int) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """The same for every verb, because the allocator keeps memory apart for each stream."""
+    return torch.cuda.Stream(index), torch.cuda.Stream(index)
 
 
 @functools.cache

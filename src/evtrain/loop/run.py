@@ -1,9 +1,6 @@
-"""The live state that hooks and steps can see, and the functions that find it."""
+"""The live state that hooks and steps can see."""
 
 import contextlib
-import contextvars
-import os
-import warnings
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -19,10 +16,8 @@ from evtrain.device.tensors import map_leaves
 from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.loop.optimization import Optimization
 from evtrain.loop.weights import Switches
-from evtrain.metrics.media import Media
-from evtrain.metrics.objects import is_metric
 from evtrain.metrics.recorder import Tally
-from evtrain.values import Metrics, flatten
+from evtrain.values import Metrics
 
 if TYPE_CHECKING:
     from evtrain.loop.session import Session
@@ -82,6 +77,7 @@ class Run:
         self.scaling: LossScaling | None = None
         self.session: Session | None = None
         self.updater: Updater | None = None
+        self.traced_logs: list[tuple[Any, ...]] = []  # calls of `ev.log` from compiled code
         self._before_detour: dict[str, Any] | None = None
 
     @property
@@ -175,68 +171,3 @@ class Run:
 def _host_copy(leaf: Any) -> Any:
     """A copy, because a view would travel with all of its storage."""
     return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
-
-
-_current: contextvars.ContextVar[Run | None] = contextvars.ContextVar("evtrain_run", default=None)
-_active: set[Run] = set()
-
-if hasattr(os, "register_at_fork"):
-    # A loader worker's copy of the run is dead: what it logged there would vanish.
-    os.register_at_fork(after_in_child=_active.clear)
-
-
-@contextlib.contextmanager
-def made_current(run: Run) -> Iterator[None]:
-    token = _current.set(run)
-    _active.add(run)
-    try:
-        yield
-    finally:
-        _active.discard(run)
-        _current.reset(token)
-
-
-def _find_run() -> Run | None:
-    run = _current.get()
-    if run is None and len(_active) == 1 and torch._C._current_graph_task_id() != -1:
-        (run,) = _active  # on CUDA, backward runs on autograd's thread while ours waits
-    return run if run in _active else None
-
-
-def current_run() -> Run:
-    """The live `Run`, from inside a step or a hook."""
-    run = _find_run()
-    if run is None or run.session is None:
-        raise EvtrainError("ev.current_run() works only inside a step or a hook.")
-    return run
-
-
-def log(
-    name: str,
-    value: Any,
-    *,
-    on_step: bool = True,
-    on_epoch: bool = True,
-    prog_bar: bool = False,
-    weight: Any = None,
-) -> None:
-    """Log a number, a mapping, a torchmetrics object, `ev.Image`, `ev.Histogram` or `ev.Text`.
-
-    `weight` defaults to the batch's. Outside a step or a hook this only warns, so that a
-    model which logs can still be called on its own.
-    """
-    run = _find_run()
-    if run is None or run.session is None:
-        warnings.warn(f"ev.log({name!r}) outside a step or a hook logs nothing.", stacklevel=2)
-        return
-    if not (on_step or on_epoch):
-        raise ConfigurationError(f"ev.log({name!r}) needs on_step or on_epoch to be true.")
-    recorder = run.session.recorder
-    for key, item in flatten(value, f"{name}/") if isinstance(value, Mapping) else [(name, value)]:
-        if recorder.between_batches and is_metric(item) and getattr(item, "sync_on_compute", True):
-            # It is about to make collectives of its own, in which a lone rank would hang.
-            run.session.ranks.exchange(None, f"ev.log({key!r}) of a metric that syncs")
-        if not isinstance(item, Media):
-            recorder.log(key, item, on_step, on_epoch, prog_bar, weight)
-        elif recorder.publishes:
-            recorder.media.append((recorder.full_name(key), item.capture(run.session.device)))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from evtrain.bus.aio import EventLoopHost
@@ -26,8 +27,9 @@ from evtrain.errors import describe
 from evtrain.events import AfterRun, Event, MediaLogged, MetricsLogged, Status, Timing, Verb
 from evtrain.loop.agreement import SharedControl
 from evtrain.loop.control import Control, Resumption
+from evtrain.loop.current import log_traced, made_current
 from evtrain.loop.hooks import Hooks
-from evtrain.loop.run import Run, made_current
+from evtrain.loop.run import Run
 from evtrain.loop.settings import Settings
 from evtrain.loop.signals import Signals
 from evtrain.loop.stopwatch import Stopwatch
@@ -104,8 +106,17 @@ class Session:
         return partial(share_out, self.ranks, self.settings.shard_data, trains)
 
     def runnable(self, step: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """`step` at this verb's precision, and with the weights gathered if they are sharded."""
-        step = autocast(step, self.settings.precision, self.run.device)
+        """`step` compiled, at this verb's precision, and with sharded weights gathered."""
+        run, options = self.run, self.settings.compile_options
+        compiled = step if options is None else torch.compile(step, **options)
+
+        def logging_step(model: Any, batch: Any) -> Any:
+            outputs = compiled(model, batch)
+            if run.traced_logs:  # the user may have compiled the model, too
+                log_traced(run)
+            return outputs
+
+        step = autocast(logging_step, self.settings.precision, run.device)
         return self.sharding.around(step) if self.sharding else step
 
     def share_running_stats(self) -> None:
@@ -130,6 +141,8 @@ class Session:
                 phase, before = stopwatch.enter("hooks"), stopwatch.seconds["hooks"]
                 recorder.between_batches = is_loose = not (recorder.in_batch or event.frequent)
                 target.function(event, self.run)
+                if self.run.traced_logs:
+                    log_traced(self.run)
                 recorder.between_batches = False
                 stopwatch.enter(phase)
                 stopwatch.by_hook[target.name] += stopwatch.seconds["hooks"] - before
@@ -200,7 +213,7 @@ class Session:
                 self._attempt(self.settle)
             finally:
                 run.session = run.stage = run.loader = run.batch = None
-                run.outputs = {}
+                run.outputs, run.traced_logs = {}, []
                 self.statistics, self.timing = delivery.close(), self.stopwatch.timing()
 
     def _part(self) -> None:

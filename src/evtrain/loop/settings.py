@@ -37,6 +37,7 @@ _PRECISION_ALIASES = {
 _OWN_TO_A_RANK = {
     "max_time",
     "device",
+    "compile",
     "seed",
     "log_every_n_steps",
     "progress_bar_refresh_rate",
@@ -58,6 +59,15 @@ _Precision = Annotated[
     Literal["fp32", "bf16", "fp16"],
     BeforeValidator(lambda value: _PRECISION_ALIASES.get(str(value), value)),
 ]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
+def _compile_options(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        torch.compile(lambda: None, **options)  # it compiles nothing until it is called
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(str(error)) from None
+    return options
 
 
 class Settings(BaseModel):
@@ -85,6 +95,9 @@ class Settings(BaseModel):
     device: str | torch.device | Device = "auto"
     strategy: Strategy = "auto"
     shard_data: Literal["auto"] | StrictBool = "auto"
+    compile: (
+        StrictBool | CompileMode | Annotated[dict[str, Any], AfterValidator(_compile_options)]
+    ) = False
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     log_every_n_steps: PositiveInt = 1
     progress_bar_refresh_rate: NonNegativeInt | None = None
@@ -112,6 +125,13 @@ class Settings(BaseModel):
 
     def overridden(self, given: Mapping[str, Any]) -> Self:
         return self.parse({**dict(self), **given}) if given else self
+
+    @property
+    def compile_options(self) -> dict[str, Any] | None:
+        """The arguments for `torch.compile`, or `None` if it is off."""
+        if isinstance(self.compile, bool):
+            return {} if self.compile else None
+        return {"mode": self.compile} if isinstance(self.compile, str) else self.compile
 
     def shared(self) -> dict[str, Any]:
         """Those that all ranks must have alike."""
@@ -162,6 +182,7 @@ class SettingsArguments(TypedDict, total=False):
     device: str | torch.device | Device
     strategy: Strategy
     shard_data: Literal["auto"] | bool
+    compile: bool | CompileMode | dict[str, Any]
     seed: int | None
     log_every_n_steps: int
     progress_bar_refresh_rate: int | None
