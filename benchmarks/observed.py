@@ -1,4 +1,4 @@
-"""What watching a run costs: monitor clients, a handler that computes, and a long journal."""
+"""What watching a run costs: monitor clients, and a handler that computes."""
 
 import argparse
 import itertools
@@ -12,11 +12,10 @@ from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
-import httpx2
 import torch
 from step_time import hidden_terminal
 from torch import nn
-from workloads import WORKLOADS, adamw, step
+from workloads import adamw, step
 
 import evtrain as ev
 
@@ -97,51 +96,14 @@ def costs(steps, rounds, many):
         )
 
 
-def timed(action):
-    started = time.perf_counter()
-    return action(), time.perf_counter() - started
-
-
-def long_run(steps, folder):
-    linear = WORKLOADS["linear"]
-    data = ev.CycleIterator(linear.data(997), steps)
-    options = {"logger": False, "checkpoint": False, "progress_bar_refresh_rate": 0}
-    ev.Trainer(linear.model(), linear.optimizer, step, log_dir=folder, **options).fit(data)
-    size = sum(path.stat().st_size for path in Path(folder, "journal").iterdir())
-    count, seconds = timed(lambda: sum(1 for _ in ev.replay(folder)))
-    print(f"\n{steps:,} steps: a journal of {size / 1e6:.0f} MB")
-    print(f"Replay: {count / seconds:,.0f} events a second")
-
-    serve = [Path(sys.executable).with_name("evtrain"), "serve", folder]
-    with subprocess.Popen(serve, stdout=PIPE, text=True) as server:
-        try:
-            address = json.loads(Path(server.stdout.readline().split(" in ")[-1][:-1]).read_text())
-            bearer = {"Authorization": f"Bearer {address['token']}"}
-            with httpx2.Client(base_url=address["url"], headers=bearer, trust_env=False) as http:
-                started = time.perf_counter()
-                while (status := http.get("/status").json())["loading"]:
-                    pass
-                print(f"A server reads it in {time.perf_counter() - started:.1f} s")
-                ask = partial(http.get, "/curves", params={"name": list(status["metrics"])})
-                seconds = statistics.median(timed(ask)[1] for _ in range(9))
-                print(f"Its {len(ask().json())} curves are then served in {seconds * 1e3:.0f} ms")
-        finally:
-            server.terminate()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5000)
-    parser.add_argument("--rounds", type=int, default=7, help="0 leaves the step times out")
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--clients", type=int, default=50)
-    parser.add_argument("--long", type=int, default=1_000_000, help="steps; 0 leaves it out")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    if options.rounds:
-        costs(options.steps, options.rounds, options.clients)
-    if options.long:
-        with tempfile.TemporaryDirectory() as folder:
-            long_run(options.long, folder)
+    costs(options.steps, options.rounds, options.clients)
 
 
 if __name__ == "__main__":

@@ -15,18 +15,15 @@ from pathlib import Path
 import contenders
 import torch
 import torch.distributed as dist
+from cases import BySample
 from step_time import hidden_terminal, report
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 from workloads import WORKLOADS, step
 
 import evtrain as ev
 
 MLP = WORKLOADS["mlp"]
-
-
-class BySample(TensorDataset):
-    """evtrain fetches whole batches only from the class itself."""
 
 
 def own_share(data):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
+from models import Gpt, Transformer, mlp, resnet18
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -25,26 +26,24 @@ def step(model, batch):
     return {"loss": F.cross_entropy(logits, targets), "low": low, "high": high, "size": len(inputs)}
 
 
-class Transformer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding = nn.Embedding(100, 64)
-        layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 2)
-        self.head = nn.Linear(64, 10)
-
-    def forward(self, tokens):
-        return self.head(self.encoder(self.embedding(tokens)).mean(1))
-
-
-def mlp():
-    return nn.Sequential(
-        nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
-    )
-
-
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+
+def cycled(steps, make):
+    """A few large batches over and over, pinned as a loader for a GPU would give them."""
+    pin = torch.Tensor.pin_memory if torch.cuda.is_available() else torch.Tensor.clone
+    few = [tuple(map(pin, make())) for _ in range(min(steps, 8))]
+    return [few[index % len(few)] for index in range(steps)]
+
+
+def images():
+    return torch.randn(128, 3, 224, 224), torch.randint(1000, (128,))
+
+
+def texts():
+    tokens = torch.randint(Gpt.VOCABULARY, (4, Gpt.CONTEXT))
+    return tokens, tokens.roll(-1, 1).flatten()
 
 
 WORKLOADS = {
@@ -70,4 +69,13 @@ WORKLOADS = {
             (torch.randint(100, (8, 32)), torch.randint(10, (8,))) for _ in range(steps)
         ],
     ),
+    "launch_bound": Workload(
+        3000,
+        mlp,
+        lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True),
+        lambda steps: cycled(steps, lambda: (torch.randn(64, 64), torch.randint(10, (64,)))),
+    ),
+    "resnet18": Workload(1000, resnet18, adamw, lambda steps: cycled(steps, images)),
+    "gpt": Workload(1000, Gpt, adamw, lambda steps: cycled(steps, texts)),
 }
+DEFAULTS = {"cpu": ["linear", "mlp", "transformer"], "cuda": ["launch_bound", "resnet18", "gpt"]}
