@@ -6,6 +6,7 @@ but evtrain's own work is in the figure.
 
 import asyncio
 import itertools
+import multiprocessing
 import subprocess
 import sys
 from functools import partial
@@ -193,8 +194,11 @@ def save(size, folder):
 
 @case("MB", 1, 200, 2000)
 def resume(size, folder):
-    save(size, folder)()
-    return partial(_heavy(size, folder).fit, batches(2), resume="auto", max_epochs=0)
+    saving = multiprocessing.get_context("fork").Process(target=lambda: save(size, folder)())
+    saving.start()  # or the resume would find the memory that the save has freed
+    saving.join()
+    fit = partial(_heavy(size, folder).fit, batches(2), resume="auto", max_epochs=0)
+    return lambda: fit().step or sys.exit("There was nothing to resume.")
 
 
 @case("batch skipped", 5000, 50_000)
@@ -231,7 +235,6 @@ def command_line(size, folder):
         "step: workloads.step\n"
     )
     command = [sys.executable, Path(sys.executable).with_name("evtrain"), "fit"]
+    shown = {"stdout": sys.stdout, "stderr": sys.stderr}
     command += [folder / "config.yaml", f"log_dir={folder / 'run'}"]
-    return partial(
-        subprocess.run, command, cwd=Path(__file__).parent, check=True, stderr=sys.stdout
-    )
+    return partial(subprocess.run, command, cwd=Path(__file__).parent, check=True, **shown)

@@ -45,14 +45,14 @@ def main():
     torch.set_num_threads(1)
     for name in ("fit", "load_config"):  # their imports
         time_one(name, 2)
-    print(f"{'':<27}{'size':>8} {'':<18}{'ms':>9}{'µs each':>11}{'MB':>7}{'x time':>8}{'x MB':>6}")
+    print(f"{'':<27}{'size':>8} {'':<18}{'ms':>9}{'µs each':>13}{'MB':>7}{'x time':>8}{'x MB':>6}")
     for name in options.cases:
         sizes, found = CASES[name].sizes[: 1 if options.smallest else None], {}
         for size in sizes:
             rounds = zip(*(in_a_fork(name, size) for _ in range(options.rounds)), strict=True)
             seconds, grown = found[size] = [*map(statistics.median, rounds)]
             line = f"{name:<27}{size:>8,} {CASES[name].unit:<18}{seconds * 1e3:>9,.0f}"
-            line += f"{seconds / size * 1e6:>11,.1f}{grown:>7,.0f}"
+            line += f"{seconds / size * 1e6:>13,.1f}{grown:>7,.0f}"
             if tenth := found.get(size / 10):
                 line += f"{seconds / tenth[0]:>8.1f}{grown / max(tenth[1], 1):>6.1f}"
             print(line, flush=True)

@@ -1,11 +1,14 @@
 """From starting Python to the end of the first step: evtrain beside a bare torch script."""
 
 import argparse
+import compileall
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+
+import evtrain
 
 SETUP = """
 import time
@@ -34,6 +37,7 @@ def time_one(script):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
+    compileall.compile_dir(evtrain.__path__[0], quiet=1)  # as an installer does
     rounds = [[*map(time_one, SCRIPTS.values())] for _ in range(parser.parse_args().rounds)]
     print(f"{'seconds until':<14}{'the first step':>16}{'the exit':>10}")
     for name, times in zip(SCRIPTS, zip(*rounds, strict=True), strict=True):

@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import signal
 import sys
 import threading
@@ -17,6 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # in a program, more would spin while other tests compute
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each program would compile evtrain anew
 # A shell's background job ignores Ctrl-C, and so would the programs that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -21,15 +21,19 @@ def layouts(batches):
     return [[(type(batch), x.dtype, x.stride(), x.tolist()) for x in batch] for batch in batches]
 
 
-def trained_on(data):
-    seen = []
+@pytest.fixture(params=["fit", "validate"])
+def read(request):
+    def batches_of(data):
+        seen = []
 
-    def step(model, batch):
-        seen.append(batch)
-        return model.w * 1
+        def step(model, batch):
+            seen.append(batch)
+            return model.w * 1
 
-    quiet(step).fit(data)
-    return seen
+        getattr(quiet(step), request.param)(data)
+        return seen
+
+    return batches_of
 
 
 @given(
@@ -37,25 +41,33 @@ def trained_on(data):
     st.lists(st.lists(st.integers(-9, 8), min_size=1, max_size=4), min_size=1, max_size=3),
     st.sampled_from([None, range(8, -1, -1), torch.arange(9).flip(0), [3, -1] * 5]),
 )
-def test_any_fields_indices_and_subset(fields, indices, subset):
+def test_any_fields_indices_and_subset(read, fields, indices, subset):
     dataset = TensorDataset(*(FIELDS[name] for name in fields))
     data = DataLoader(dataset if subset is None else Subset(dataset, subset), batch_sampler=indices)
-    assert layouts(trained_on(data)) == layouts(data)
+    assert layouts(read(data)) == layouts(data)
 
 
-def test_a_batch_is_a_copy_and_no_sample_is_read(monkeypatch):
+def test_a_batch_is_a_copy_and_no_sample_is_read(read, monkeypatch):
     monkeypatch.setattr(TensorDataset, "__getitem__", None)
     values = torch.arange(4.0)
-    [[batch]] = trained_on(DataLoader(TensorDataset(values), 4))
+    [[batch]] = read(DataLoader(TensorDataset(values), 4))
     assert (batch.add_(1).tolist(), values.tolist()) == ([1, 2, 3, 4], [0, 1, 2, 3])
 
 
-def test_a_subclass_a_collate_function_and_a_bad_index_go_the_ordinary_way():
+def test_a_subclass_a_collate_function_and_a_bad_index_go_the_ordinary_way(read):
     class Doubled(TensorDataset):
         def __getitem__(self, index):
             return (self.tensors[0][index] * 2,)
 
-    assert trained_on(DataLoader(Doubled(torch.ones(2)), 2))[0][0].tolist() == [2, 2]
-    assert trained_on(DataLoader(TensorDataset(torch.ones(2)), 2, collate_fn=len)) == [2]
+    assert read(DataLoader(Doubled(torch.ones(2)), 2))[0][0].tolist() == [2, 2]
+    assert read(DataLoader(TensorDataset(torch.ones(2)), 2, collate_fn=len)) == [2]
     with pytest.raises(IndexError, match="index 5 is out of bounds"):
-        trained_on(DataLoader(TensorDataset(torch.ones(2)), sampler=[5]))
+        read(DataLoader(TensorDataset(torch.ones(2)), sampler=[5]))
+
+
+def test_a_shuffle_is_the_loaders_own(read):
+    data = DataLoader(TensorDataset(torch.arange(20)), 3, shuffle=True)
+    torch.manual_seed(3)
+    expected = layouts(data)
+    torch.manual_seed(3)
+    assert layouts(read(data)) == expected

@@ -128,16 +128,17 @@ class Actor:
         settle = [(owner.caught_up, ())] if isinstance(owner, Subscriber) else []
         unsettled = False
         while (item := mailbox.pop()) is not None:
-            if isinstance(item, Future):
+            if type(item) is Future:
                 self._marker = item
                 yield from settle
                 unsettled = False
                 self._pass_marker()
                 continue
+            event: Any = item
             self._in_hand, self._event_failed, unsettled = 1, False, True
-            for target in table[type(item)]:
-                if not stats.abandoned and target.takes(item):
-                    yield target.function, (item,)
+            for target in table[type(event)]:
+                if not stats.abandoned and (not target.intervals or target.takes(event)):
+                    yield target.function, (event,)
             with self._lock:
                 self._in_hand = 0
                 if stats.abandoned:

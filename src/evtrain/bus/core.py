@@ -28,6 +28,9 @@ E = TypeVar("E", bound=Event)
 # Waking a thread costs more than a small model's step, so frequent events travel in rounds.
 ROUND_S = 0.02
 _ROUND_PER_MAILBOX_S = 0.002  # so that waking many subscribers does not fill the round
+# In a longer round, events live to set off full garbage collections, which take 0.2 s beside torch.
+_ROUND_EVENTS = 320
+_ROUND_EVENTS_PER_MAILBOX = 32
 
 
 class Counters(Protocol):
@@ -75,10 +78,13 @@ class Bus:
         self.mailboxes = [box for box in mailboxes if not box.unsubscribed]
         active = [box for box in self.mailboxes if box.until_seq is None]
         self.listeners = RouteTable(r for box in active for r in box.subscription.table.routes)
+        prompt = (box.subscription for box in active if not box.subscription.patience_s)
+        self._prompt = RouteTable(route for each in prompt for route in each.table.routes)
         self.blocking = [box for box in active if box.subscription.overflow == "block"]
         patience_s = min((box.subscription.patience_s for box in active), default=0.0)
         wanted_s = max(ROUND_S, patience_s, _ROUND_PER_MAILBOX_S * len(active))
         self.round_s = min(wanted_s, BUILT_IN_PATIENCE_S)
+        self._round_events = max(_ROUND_EVENTS, _ROUND_EVENTS_PER_MAILBOX * len(active))
 
     def subscribe(self, subscription: Subscription) -> None:
         if subscription.process:
@@ -156,7 +162,7 @@ class Bus:
         """
         with self.lock:
             self._fifo.append((cls, self._stamp(fields)))
-        if not cls.frequent:
+        if not cls.frequent and self._prompt[cls]:  # the others would sleep on anyway
             self.wake.set()
 
     def emit_later(
@@ -200,6 +206,8 @@ class Bus:
     def _stamp(self, fields: dict[str, Any]) -> dict[str, Any]:
         counters = self.counters
         self.seq += 1
+        if not self.seq % self._round_events:
+            self.wake.set()
         return {
             "seq": self.seq,
             "time": time.time(),
@@ -245,14 +253,14 @@ class Bus:
                 except Exception as error:
                     self.inbox.fail(error)
                 fifo.popleft()
-            now = time.monotonic()
+            now, is_full = time.monotonic(), 2 * len(events) >= self._round_events
             for mailbox in self.mailboxes:
                 try:
                     if events and (wanted := mailbox.wanted(events)):
                         mailbox.put(wanted)
                 except Exception as error:
                     self.inbox.fail(error)
-                mailbox.announce(now)
+                mailbox.announce(now, early_s=BUILT_IN_PATIENCE_S * is_full)
             for future in reached:
                 future.set_result(None)
 

@@ -77,9 +77,9 @@ class Mailbox:
                     self._spared.append(oldest)
             self.stats.peak_lag = max(self.stats.peak_lag, self.backlog)
 
-    def announce(self, now: float) -> None:
+    def announce(self, now: float, early_s: float) -> None:
         """Wake the reader for what has been put, unless it is content to wait."""
-        if self.backlog and now >= self._next_wake:
+        if self.backlog and now + early_s >= self._next_wake:
             self._next_wake = now + self.subscription.patience_s
             self._wake_reader()
 

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ABANDON_WAIT_S = 1.0
+_SHORT_EPOCH_S = 1.0
+_EPOCHS_ALWAYS_SAVED = 10
 
 
 class Saving:
@@ -45,6 +47,7 @@ class Saving:
         self, options: "Checkpoint", session: Session, shelf: Shelf, selection: Selection | None
     ) -> None:
         self._epoch, self._validations = session.run.epoch, session.run.validations
+        self._first_epoch = self._epoch
         self._options, self._shelf = options, shelf
         self._session, self._run, self._selection = session, session.run, selection
         self._writers = session.job.writers if session.job else ALONE
@@ -62,7 +65,8 @@ class Saving:
     def _plan_next(self) -> None:
         steps, minutes = self._options.every_n_steps, self._options.every_minutes
         self._next_step = math.inf if steps is None else (self._run.step // steps + 1) * steps
-        self._next_time = math.inf if minutes is None else time.monotonic() + 60 * minutes
+        self._planned_at = time.monotonic()
+        self._next_time = math.inf if minutes is None else self._planned_at + 60 * minutes
 
     def is_due(self) -> bool:
         return self._run.step >= self._next_step
@@ -74,7 +78,7 @@ class Saving:
         run = self._run
         if run.epoch != self._epoch or run.validations != self._validations:
             epoch_ended, score = run.epoch != self._epoch, self._new_score()
-            if epoch_ended or score is not None:
+            if score is not None or (epoch_ended and not self._is_fleeting()):
                 self._save(score)
                 return
         # Several ranks have several clocks, so they agree on that in a meeting.
@@ -82,6 +86,17 @@ class Saving:
             self._save(None)
         elif not self._rehearsed:
             self._prepare()
+
+    def _is_fleeting(self) -> bool:
+        """Whether an epoch's save would take longer than the work that it keeps, and not stay."""
+        run, options = self._run, self._options
+        is_replaced = options.keep == 1 or bool(options.keep and options.ranking)
+        return (
+            is_replaced
+            and run.world_size == 1  # several ranks have several clocks
+            and run.epoch - self._first_epoch > _EPOCHS_ALWAYS_SAVED
+            and time.monotonic() - self._planned_at < _SHORT_EPOCH_S
+        )
 
     def _new_score(self) -> Score | None:
         run, monitor = self._run, self._options.ranking

@@ -12,6 +12,7 @@ from evtrain.data.cursors import Chance, Cursor, State
 from evtrain.data.loaders import cursor_for, keeps_workers
 from evtrain.data.share import Share
 from evtrain.data.sources import check_iterable, length_of
+from evtrain.data.tensor_batches import read_whole
 from evtrain.device import rng
 from evtrain.errors import ConfigurationError
 
@@ -60,7 +61,7 @@ class Feed:
         if self.share and (self.share.split or self.share.strides_itself):
             self._follow(torch.device("cpu"))
         if self._cursor is None:
-            return itertools.islice(self.source, self.limit)
+            return itertools.islice(read_whole(self.source), self.limit)
         self._cursor.load(self._unread, False, lambda done, total: None)
         if self.share:
             self.share.random = self._first_random

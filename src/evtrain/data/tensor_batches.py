@@ -1,5 +1,6 @@
 """Fetching a batch of a `TensorDataset` whole, which gives the same many times sooner."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,15 @@ def has_tensor_batches(loader: DataLoader[Any]) -> bool:
     is_stacked = default_collate_fn_map.get(Tensor) is collate_tensor_fn
     is_stacked &= loader.collate_fn is default_collate and loader.batch_sampler is not None
     return is_stacked and type(dataset) is TensorDataset and not loader.num_workers
+
+
+def read_whole(source: Any) -> Iterator[Any]:
+    """As `iter(source)`, with the same draws from the global generators."""
+    batches: Any = iter(source)
+    if type(source) is not DataLoader or not has_tensor_batches(source) or source.pin_memory:
+        return batches  # type: ignore[no-any-return]
+    dataset, by_sample = source.dataset, batches._dataset_fetcher.fetch
+    return (tensor_batch(dataset, each) or by_sample(each) for each in batches._sampler_iter)
 
 
 def tensor_batch(dataset: Any, indices: Any) -> list[Tensor] | None:

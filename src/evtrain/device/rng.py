@@ -1,6 +1,7 @@
 """The random generators that training can depend on."""
 
 import contextlib
+import functools
 import hashlib
 import pickle
 import random
@@ -8,7 +9,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -67,15 +68,21 @@ def global_generators(device: torch.device) -> dict[str, Generator]:
     return found
 
 
-def _is_generator(value: Any) -> bool:
-    kind = type(value)  # `isinstance` would ask a proxy, which may be dead
-    return issubclass(kind, _GENERATOR_TYPES) and kind is not random.SystemRandom
+def _role_of(kind: type) -> Literal["generator", "owner"] | None:
+    """By type, because `isinstance` would ask a proxy, which may be dead."""
+    if issubclass(kind, _GENERATOR_TYPES) and kind is not random.SystemRandom:
+        return "generator"
+    return None if issubclass(kind, _NOT_SEARCHED) else "owner"
+
+
+_role: Callable[[type], str | None] = functools.lru_cache(1024)(_role_of)
 
 
 def model_generators(model: nn.Module) -> dict[str, Generator]:
     """Those that are attributes of its modules, in order."""
     values = (value for module in model.modules() for value in vars(module).values())
-    return {f"model.{n}": _wrap(each) for n, each in enumerate(filter(_is_generator, values))}
+    found = [value for value in values if _role(type(value)) == "generator"]
+    return {f"model.{n}": _wrap(each) for n, each in enumerate(found)}
 
 
 def data_generators(source: Any, path: str = "data") -> dict[str, Generator]:
@@ -88,9 +95,9 @@ def data_generators(source: Any, path: str = "data") -> dict[str, Generator]:
             continue
         seen.add(id(owner))
         for name, value in _members(owner):
-            if _is_generator(value):
+            if (role := _role(type(value))) == "generator":
                 found[f"{path}.{name}"] = _wrap(value)
-            elif not (issubclass(type(value), _NOT_SEARCHED) or name == "_iterator"):
+            elif role and name != "_iterator":
                 queue.append((f"{path}.{name}", value))
     return found
 

@@ -96,12 +96,13 @@ class Evaluation:
         recorder = Recorder(self._stage, session.readout, latest, Tally(), publishes=not sanity)
         recorder.tally.objects.known = run.tally.objects.known
         session.recorder, run.stage, run.sanity = recorder, self._stage, sanity
-        generators = data_generators([feed.source for feed in self.feeds])
+        # A fit's are among the run's own.
+        sources = [] if session.verb == "fit" else [feed.source for feed in self.feeds]
         try:
             with (
                 session.stopwatch.during("validation"),
                 run.tally.objects.parked(run.model),
-                run.detour(generators),
+                run.detour(data_generators(sources)),
                 evaluating(session),
             ):
                 try:

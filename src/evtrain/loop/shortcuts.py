@@ -15,10 +15,12 @@ from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
+    _use_grad_for_differentiable,
 )
 from torch.overrides import has_torch_function_unary
 
 _PROFILED_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+_GRAD_SWITCHING_STEP = _use_grad_for_differentiable(lambda: None).__code__
 
 
 def zero_grad(optimizer: Optimizer) -> None:
@@ -48,7 +50,7 @@ def stepper(optimizer: Optimizer) -> Callable[[], Any]:
     noting = getattr(getattr(own, "__code__", None), "co_qualname", "").startswith("LRScheduler.")
     if getattr(method, "__code__", None) is not _PROFILED_STEP or (own and not noting):
         return lambda: optimizer.step()
-    bare, called = method.__wrapped__, False
+    bare, called = _without_graph_breaks(method.__wrapped__), False
 
     def step() -> Any:
         nonlocal called
@@ -66,3 +68,19 @@ def stepper(optimizer: Optimizer) -> Callable[[], Any]:
         return optimizer.step()
 
     return step
+
+
+def _without_graph_breaks(step: Any) -> Any:
+    """The update is never traced, and outside a trace they do nothing."""
+    if getattr(step, "__code__", None) is not _GRAD_SWITCHING_STEP:
+        return step
+
+    def switching(optimizer: Optimizer) -> Any:
+        before = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(optimizer.defaults["differentiable"])
+            return step.__wrapped__(optimizer)
+        finally:
+            torch._C._set_grad_enabled(before)
+
+    return switching

@@ -1,6 +1,7 @@
 """One stage's accumulator, fed by what steps return and by `ev.log`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -92,9 +93,7 @@ class Recorder:
     def full_name(self, name: str, tag: str = "") -> str:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise ConfigurationError(f"A metric's name must be printable text, got {name!r}.")
-        if not name.startswith(self.prefix):  # "val/acc" still gets its loader's name
-            name = name.removeprefix(f"{self.stage}/")
-        return name if name.startswith(_STAGE_PREFIXES) else self.prefix + tag + name
+        return _full_name(self.stage, self.prefix, tag, name)
 
     def log(
         self,
@@ -105,7 +104,8 @@ class Recorder:
         prog_bar: bool,
         weight: Any,
     ) -> None:
-        scalar = self._scalar(value)
+        is_plain = type(value) is Tensor and not value.ndim and not value.is_complex()
+        scalar = self._readout.scalar(value) if is_plain else self._scalar(value)
         if scalar is None and is_metric(value):
             self._log_object(self.full_name(name), value, on_step, on_epoch, prog_bar)
             return
@@ -344,6 +344,13 @@ class Recorder:
         self.latest.update(values)
         self.reported.update(dict.fromkeys(values))
         return values
+
+
+@functools.lru_cache(1 << 14)
+def _full_name(stage: str, prefix: str, tag: str, name: str) -> str:
+    if not name.startswith(prefix):  # "val/acc" still gets its loader's name
+        name = name.removeprefix(f"{stage}/")
+    return name if name.startswith(_STAGE_PREFIXES) else prefix + tag + name
 
 
 def _shape_or_type(value: Any) -> str:

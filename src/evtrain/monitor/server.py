@@ -158,4 +158,5 @@ def _prompt_journal(delivery: Delivery) -> Journal:
         delivery.add(Subscription.of(journal))
     for actor in delivery.actors_of(journal):
         actor.mailbox.subscription.patience_s = 0.0
+    delivery.bus.set_mailboxes(delivery.bus.mailboxes)
     return journal

@@ -10,6 +10,7 @@ from evtrain import events
 from evtrain.bus.routes import on
 from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
 from evtrain.errors import suggest
+from evtrain.values import as_dict
 
 MAX_WINDOW = 10_000
 _MISSING: Any = object()
@@ -138,13 +139,13 @@ class MessageHub(Subscriber):
         self._info["iter"] = event.iter
         self._has_rates = True
         if event.updated:
-            self.update_scalars(event.learning_rates)
+            self.update_scalars(as_dict(event.learning_rates))
 
     @on(events.AfterTrainIter)
     def after_train_iter(self, event: events.AfterTrainIter) -> None:
         self._info["iter"], self._info["step"] = event.iter, event.step
         if event.updated:
-            self.update_scalars(event.metrics)
+            self.update_scalars(as_dict(event.metrics))
             if not self._has_rates:
                 self.update_scalars(event.learning_rates)
 

@@ -7,7 +7,7 @@ from evtrain import events
 from evtrain.bus.routes import on
 from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
 from evtrain.errors import ConfigurationError
-from evtrain.subscribers.terminal import SharedTerminal, Tqdm, make_bar
+from evtrain.subscribers.terminal import SharedTerminal, Tqdm, draw_bars, make_bar
 
 _FORMAT_EVERY_S = 0.05  # formatting every step would cost more than the rest of the bar
 
@@ -175,6 +175,9 @@ class ProgressBar(Subscriber):
         finally:
             if self._terminal is not None:
                 self._terminal.close()
+
+    def caught_up(self) -> None:
+        draw_bars()
 
     def _format(self) -> None:
         if (meter := self._main or self._evaluation) is not None:

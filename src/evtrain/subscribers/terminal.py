@@ -18,13 +18,39 @@ else:
     Tqdm = tqdm
 
 _LINE_EVERY_S = 10.0
+_FRAME_AT_LEAST_EVERY_S = 0.5
 
 _lock = threading.RLock()
 
 
 class _Bar(Tqdm):
+    """It is drawn by `draw_bars`: of the frames for a round of events, one would be seen."""
+
+    is_stale = False
+    _overdue_at = 0.0
     monitor_interval = 0  # tqdm's monitor is a thread that never ends
     _lock = _lock  # and its own lock is a semaphore, which may start a helper process
+
+    def refresh(self, nolock: bool = False, lock_args: Any = None) -> None:
+        self.is_stale = True
+        if time.monotonic() >= _Bar._overdue_at:  # its subscriber may never catch up
+            self.draw()
+
+    def draw(self) -> None:
+        self.is_stale, _Bar._overdue_at = False, time.monotonic() + _FRAME_AT_LEAST_EVERY_S
+        super().refresh()
+
+
+def _open_bars() -> list[_Bar]:
+    bars: list[Tqdm] = list(_Bar._instances)  # type: ignore[attr-defined]
+    return [bar for bar in bars if isinstance(bar, _Bar) and hasattr(bar, "start_t")]
+
+
+def draw_bars() -> None:
+    with _lock:
+        for bar in _open_bars():
+            if bar.is_stale:
+                bar.draw()
 
 
 class _LineBar(_Bar):
@@ -69,7 +95,7 @@ class _AboveBars:
             if newline:
                 self._write_above(lines + newline)
             # With cursor movements it is someone else's bar, which no newline must follow.
-            if re.search(r"\r|\x1b\[\d*[A-D]", self._unfinished) or not self._bars():
+            if re.search(r"\r|\x1b\[\d*[A-D]", self._unfinished) or not _open_bars():
                 self.release()
         return len(text)
 
@@ -83,19 +109,15 @@ class _AboveBars:
         self.stream.write(self._unfinished)
         self._unfinished = ""
 
-    def _bars(self) -> list[Tqdm]:
-        bars: list[Tqdm] = list(_Bar._instances)  # type: ignore[attr-defined]
-        return [bar for bar in bars if isinstance(bar, _Bar) and hasattr(bar, "start_t")]
-
     def _write_above(self, lines: str) -> None:
-        bars = self._bars()
+        bars = _open_bars()
         for bar in bars:
             bar.clear(nolock=True)
             bar.fp.flush()
         self.stream.write(lines)
         self.stream.flush()
         for bar in bars:
-            bar.refresh(nolock=True)
+            bar.draw()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
