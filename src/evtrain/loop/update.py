@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ logger = logging.getLogger("evtrain")
 
 Steps = Step | Mapping[str, Step]
 Update = Callable[[Run, Callable[..., Tensor]], Any]
+_Scale = Callable[[Tensor], Tensor] | None
 
 MAX_SKIPS_IN_A_ROW = 100
 _STOP_ADVICE = 'Lower the learning rate, set gradient_clip_val, or use on_nonfinite="skip".'
@@ -44,6 +45,13 @@ _STOP_ADVICE = 'Lower the learning rate, set gradient_clip_val, or use on_nonfin
 
 class _SkipUpdate(Exception):
     """Leaves a user's `update` before it has changed anything."""
+
+
+class _Closure(NamedTuple):
+    name: str | None
+    step: Step
+    tag: str  # of its metrics
+    optimizers: list[Optimizer]  # whose gradients it makes
 
 
 class Updater:
@@ -59,7 +67,7 @@ class Updater:
         self._steps = {name: session.runnable(step) for name, step in by_name.items()}
         check_plan(optimization, list(by_name), update is None, settings.precision)
         self._update, self._in_doubt = update, is_foreign(optimization, run.model)
-        self._closures: dict[str | None, tuple[Step, str, list[Optimizer]]] = {}
+        self._closures: dict[str | None, _Closure] = {}
         self._steppers = {each: stepper(each) for each in optimization.optimizers.values()}
         self._clip_norm = settings.gradient_clip_val
         self._skips = settings.on_nonfinite == "skip"
@@ -140,70 +148,85 @@ class Updater:
         if self._bad_loss is not None or self._scaling is not None:
             # Leaving now could leave weights perturbed, so `update` goes on without NaNs.
             # `apply` knows of them and does not step.
-            for gradient in gradients(self._closures[name][2]):
+            for gradient in gradients(self._closures[name].optimizers):
                 gradient.nan_to_num_(0, 0, 0)
         return loss
 
     def _run_window(self, name: str | None) -> Tensor:
         """Zero gradients, then run forward and backward over each batch."""
-        run, recorder, window = self._run, self._recorder, self._window
-        step, tag, optimizers = self._closures.get(name) or self._resolve(name)
-        for optimizer in optimizers:
+        closure = self._closures.get(name) or self._resolve(name)
+        for optimizer in closure.optimizers:
             zero_grad(optimizer)
         scale = self._scaling.begin(name) if self._scaling else None
-        repeated, stopwatch = name in self._passes, self._stopwatch
-        stopwatch.enter("step")
-        shared, first = self._reduction, not self._passes
-        weights = WindowWeights(len(window)) if len(window) > 1 and shared is None else None
-        if shared is not None:
-            shared.begin_window(optimizers)
+        self._stopwatch.enter("step")
+        if repeated := name in self._passes:
+            self._recorder.mute_repeats(True)
+            forget_pass = self._run.tally.objects.remember()
+        if self._reduction is None:
+            loss = self._accumulate(closure, scale)
+        else:
+            loss = self._accumulate_on_ranks(self._reduction, closure, scale)
         if repeated:
-            recorder.mute_repeats(True)
-            forget_pass = run.tally.objects.remember()
-        for position in range(len(window)):
-            if position > self._position:
-                self._next_batch()
-            run.batch, run.outputs = window[position], {}  # frees the last batch's outputs
-            size = batch_size(run.batch)  # first: the step may take the batch apart
-            if shared is not None and position == shared.filler:
-                with recorder.discarding(run.model):
-                    loss = self._forward(step)
-                    recorder.record(run.outputs, size, tag)
-                shared.backward(loss, scale, 0.0, 0.0, 0)
-                continue
-            loss = self._forward(step)
-            value, weight = recorder.record(run.outputs, size, tag, first)
-            if shared is not None:
-                shared.backward(loss, scale, value, weight, size)
-                continue
-            stopwatch.samples += size if first else 0
+            self._recorder.mute_repeats(False)
+            forget_pass()
+        self._passes.add(name)
+        if self._scaling is not None:
+            self._scaling.unscale(name, closure.optimizers)
+        elif self._skips:  # a finite loss can have a NaN gradient
+            self._check(gradient_norm(closure.optimizers), 1)
+        return loss
+
+    def _accumulate(self, closure: _Closure, scale: _Scale) -> Tensor:
+        weights = WindowWeights(len(self._window)) if len(self._window) > 1 else None
+        for position in range(len(self._window)):
+            self._go_to(position)
+            loss, value, weight, size = self._forward(closure)
+            self._stopwatch.samples += 0 if self._passes else size
             scaled = loss if weights is None else weights.add(loss, weight)
             scaled = scaled if scale is None else scale(scaled)
             if not isinstance(weight, (int, float)):
-                with masked_unless(weight > 0, parameters(optimizers)):
+                with masked_unless(weight > 0, parameters(closure.optimizers)):
                     backward(scaled)
             elif weight:
                 backward(scaled)
             if self._skips or (type(value) is float and not math.isfinite(value)):
                 self._check(value, weight)
-        if repeated:
-            recorder.mute_repeats(False)
-            forget_pass()
-        self._passes.add(name)
-        stopwatch.enter("update")
-        if weights is not None:
-            weights.correct(optimizers)
-        elif shared is not None:
-            mean = shared.finish_window(name)
-            if self._skips or type(mean) is float:
-                self._check(mean, 1)
-            if self._update is not None:
-                loss = torch.as_tensor(mean, dtype=shared.dtype)
-        if self._scaling is not None:
-            self._scaling.unscale(name, optimizers)
-        elif self._skips:  # a finite loss can have a NaN gradient
-            self._check(gradient_norm(optimizers), 1)
-        return loss if weights is None else weights.mean_loss()
+        self._stopwatch.enter("update")
+        if weights is None:
+            return loss
+        weights.correct(closure.optimizers)
+        return weights.mean_loss()
+
+    def _accumulate_on_ranks(
+        self, reduction: Reduction, closure: _Closure, scale: _Scale
+    ) -> Tensor:
+        reduction.begin_window(closure.optimizers)
+        for position in range(len(self._window)):
+            self._go_to(position)
+            if position == reduction.filler:
+                with self._recorder.discarding(self._run.model):
+                    loss, value, weight, size = self._forward(closure)[0], 0.0, 0.0, 0
+            else:
+                loss, value, weight, size = self._forward(closure)
+            reduction.backward(loss, scale, value, weight, size)
+        self._stopwatch.enter("update")
+        mean = reduction.finish_window(closure.name)
+        if self._skips or type(mean) is float:
+            self._check(mean, 1)
+        return loss if self._update is None else torch.as_tensor(mean, dtype=reduction.dtype)
+
+    def _forward(self, closure: _Closure) -> tuple[Tensor, Any, Any, int]:
+        """The loss, its value and its weight as they are recorded, and the batch's size."""
+        run = self._run
+        size = batch_size(run.batch)  # first: the step may take the batch apart
+        returned = closure.step(run.model, run.batch)
+        is_mapping = type(returned) is dict or isinstance(returned, Mapping)
+        run.outputs = returned if is_mapping else {"loss": returned}
+        loss = run.outputs.get("loss")
+        if not (isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1):
+            raise ConfigurationError(explain_bad_loss(returned, loss))
+        value, weight = self._recorder.record(run.outputs, size, closure.tag, not self._passes)
+        return loss, value, weight, size
 
     def apply(self, name: str | None) -> None:
         optimizers = self._optimization.select(name)
@@ -224,29 +247,18 @@ class Updater:
             else:
                 self._scaling.step(optimizer)
 
-    def _resolve(self, name: str | None) -> tuple[Step, str, list[Optimizer]]:
-        """The step function for a closure, the tag of its metrics, and whose gradients it makes."""
+    def _resolve(self, name: str | None) -> _Closure:
         optimization = self._optimization
         if None in self._steps:
-            found = self._steps[None], "", optimization.select(name)
+            found = _Closure(name, self._steps[None], "", optimization.select(name))
         elif name in self._steps:
             own = name if name in optimization.optimizers else None
-            found = self._steps[name], f"{name}.", optimization.select(own)
+            found = _Closure(name, self._steps[name], f"{name}.", optimization.select(own))
         else:
             hint = suggest(name, self._steps)
             raise ConfigurationError(f"There is no step named {name!r}. {hint}")
         self._closures[name] = found
         return found
-
-    def _forward(self, step: Step) -> Tensor:
-        run = self._run
-        returned = step(run.model, run.batch)
-        is_mapping = type(returned) is dict or isinstance(returned, Mapping)
-        run.outputs = returned if is_mapping else {"loss": returned}
-        loss = run.outputs.get("loss")
-        if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
-            return loss
-        raise ConfigurationError(explain_bad_loss(returned, loss))
 
     def _check(self, value: Any, weight: Any) -> None:
         # To skip, the host must know: on a device that lags, this is that policy's one sync.
@@ -290,6 +302,11 @@ class Updater:
             learning_rates=self._learning_rates(),
         )
         self._window[position] = run.batch  # a hook may have replaced it
+
+    def _go_to(self, position: int) -> None:
+        if position > self._position:
+            self._next_batch()
+        self._run.batch, self._run.outputs = self._window[position], {}  # frees the last outputs
 
     def _next_batch(self) -> None:
         run = self._run
