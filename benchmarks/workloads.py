@@ -54,7 +54,7 @@ WORKLOADS = {
         lambda steps: [(torch.randn(8, 32), torch.randint(2, (8,))) for _ in range(steps)],
     ),
     "mlp": Workload(
-        600,
+        1500,
         mlp,
         adamw,
         lambda steps: DataLoader(
@@ -62,7 +62,7 @@ WORKLOADS = {
         ),
     ),
     "transformer": Workload(
-        200,
+        500,
         Transformer,
         adamw,
         lambda steps: [
