@@ -18,6 +18,11 @@ LOSS, WEIGHT, SAMPLES, CALL, PATH, METRICS = range(6)
 PATHS = 8191  # few enough that their mean over the ranks is near exact in fp32
 MAX_METRICS = 64
 UNUSED = METRICS + 2 * MAX_METRICS  # from here on, a flag for each parameter
+STRAYED = (
+    "The ranks have different learning rates, have frozen different parameters, or have run "
+    "different sharded parts of the model. A hook must act alike on all, and each draws its own "
+    "random numbers. With ev.FSDP2(shard=fn), shard only what every step runs."
+)
 
 
 class Paper:

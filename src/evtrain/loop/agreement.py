@@ -6,7 +6,6 @@ then do the hosts meet, in one collective. They also meet where they wait for ea
 
 import contextlib
 import itertools
-import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,25 +14,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evtrain.bus.inbox import Ticket
 from evtrain.commands import Command
-from evtrain.data.combined import END, Composite
 from evtrain.data.feed import Feed
-from evtrain.device.tensors import map_leaves
-from evtrain.distributed.ballot import MAX_METRICS, Ballot
-from evtrain.distributed.data import check_first_batch
+from evtrain.distributed.ballot import MAX_METRICS, STRAYED, Ballot
 from evtrain.distributed.ranks import portable
 from evtrain.errors import ConfigurationError
 from evtrain.loop.control import CONGESTED_POLL_S, PAUSED_POLL_S, Control
+from evtrain.loop.pacing import paced
 
 if TYPE_CHECKING:
     from evtrain.loop.session import Session
 
 LAG = 2  # ballots that a device which lags may be behind by, so that reading one drains no queue
-_EVALUATION_MEETS_EVERY_S = 0.25
-STRAYED = (
-    "The ranks have different learning rates, have frozen different parameters, or have run "
-    "different sharded parts of the model. A hook must act alike on all, and each draws its own "
-    "random numbers. With ev.FSDP2(shard=fn), shard only what every step runs."
-)
 
 
 class _Note(NamedTuple):
@@ -45,35 +36,6 @@ class _Note(NamedTuple):
     is_congested: bool
     names: list[str]
     extra: Any
-
-
-class _Progress(NamedTuple):
-    """A rank's, through an evaluation."""
-
-    ahead: int  # batches, as far as it knows
-    gaps: list[bool] | None  # which parts of its latest batch are `None`, if it has had one
-    working_s: float  # in the last stride
-    meeting_s: float
-    path: int
-
-
-def _next_stride(stride: int, ranks: list[_Progress]) -> int:
-    """The last rank to come has not waited, so its time is what a meeting costs."""
-    wanted_s = max(_EVALUATION_MEETS_EVERY_S, 20 * min(each.meeting_s for each in ranks))
-    fits = stride * wanted_s / max(1e-6, *(each.working_s for each in ranks))
-    return max(1, min(int(fits), 8 * stride))
-
-
-def _gaps(batch: Any) -> list[bool]:
-    """A step calls the model for each part that is there."""
-    found: list[bool] = []
-    map_leaves(batch, lambda leaf: found.append(leaf is None))
-    return found if True in found else []
-
-
-def _shell(batch: Any) -> Any:
-    """A copy of its containers, because a step may take its batch apart."""
-    return map_leaves(batch, lambda leaf: leaf)
 
 
 class SharedControl(Control):
@@ -139,15 +101,16 @@ class SharedControl(Control):
 
     def boundary(self) -> None:
         if self._is_called() or (self.saver is not None and self.saver.is_due()):
-            self._meet()
+            self.meet()
         if self.saver is not None:
             self.saver.save_if_due()
-        self._hold()
+        self.hold()
 
     def serve(self, waits: bool = True) -> None:
         if self._is_called():
-            self._meet()
-        self._hold()
+            self.meet()
+        if waits:
+            self.hold()
 
     def serve_alone(self) -> None:
         self.served_at = time.monotonic()
@@ -166,7 +129,7 @@ class SharedControl(Control):
         if error := own or next(filter(None, errors), None):
             raise error
 
-    def _hold(self) -> None:
+    def hold(self) -> None:
         """While paused the ranks go on meeting, so no collective waits for long."""
         self.served_at = time.monotonic()
         while not self.stopping:
@@ -183,51 +146,13 @@ class SharedControl(Control):
     def paced(
         self, feed: Feed, idle: Callable[[Any], None], at_most: int | None = None
     ) -> Iterator[Any]:
-        """The ranks meet after as many batches as take a moment. FSDP2 needs all in each pass."""
-        sharding, batches = self._session.sharding, itertools.islice(feed.batches(), at_most)
-        is_combined = isinstance(feed.source, Composite)  # any of its batches may have other gaps
-        left = 0 if is_combined else min(feed.length or 0, at_most or math.inf)
-        stride, working_s, meeting_s, spare, waiting = 0, 0.0, 0.0, END, END
-        while True:
-            batch, waiting = next(batches, END) if waiting is END else waiting, END
-            check_first_batch(self._ranks, feed, batch)
-            if sharding and batch is not END:
-                spare = _shell(batch)
-            ahead = 0 if batch is END else int(max(1, left))
-            path, started = sharding.path if sharding else 0, time.monotonic()
-            gaps = None if spare is END else _gaps(spare) if is_combined else []
-            own = _Progress(ahead, gaps, working_s, meeting_s, path)
-            self._has_voted = False
-            ranks: list[_Progress] = self._meet(own)
-            meeting_s = time.monotonic() - started
-            if len({each.path for each in ranks}) > 1:
-                raise ConfigurationError(STRAYED)
-            self._hold()
-            if self.stopping or not (most := max(each.ahead for each in ranks)):
-                return
-            stride = _next_stride(stride, ranks)
-            if sharding:
-                stride, leader = min(stride, most), next(n for n, x in enumerate(ranks) if x.ahead)
-                # A rank with no batch like the leader's idles on a copy of that.
-                if any(each.gaps != ranks[leader].gaps for each in ranks):
-                    lent = spare if leader == self._ranks.rank else None
-                    lent = self._ranks.exchange(lent, "lending a batch")[leader]
-                    if gaps != ranks[leader].gaps:
-                        spare, waiting, batch = lent, batch, END
-            started, left = time.monotonic(), left - stride
-            for index in range(stride):
-                batch = next(batches, END) if index else batch
-                self.served_at = time.monotonic()
-                if batch is not END:
-                    yield batch
-                elif sharding:
-                    idle(_shell(spare))
-            working_s = time.monotonic() - started
+        return paced(self._session, self, feed, idle, at_most)
 
     # Meetings
 
-    def _meet(self, extra: Any = None) -> list[Any]:
+    def meet(self, extra: Any = None) -> list[Any]:
         """Returns each rank's `extra`."""
+        self._has_voted = False
         notes = self._exchange_notes(extra)
         self._act_on(notes)
         return [note.extra for note in notes]

@@ -14,12 +14,12 @@ from evtrain.data.share import Filler
 from evtrain.device import rng
 from evtrain.device.shards import is_sharded
 from evtrain.distributed import ballot
-from evtrain.distributed.ballot import Ballot, Paper
+from evtrain.distributed.ballot import STRAYED, Ballot, Paper
 from evtrain.distributed.ddp import Reducer
 from evtrain.distributed.fsdp import keep_kinds_apart
 from evtrain.distributed.strategy import kept_buffers
 from evtrain.errors import ConfigurationError
-from evtrain.loop.agreement import STRAYED, SharedControl
+from evtrain.loop.agreement import SharedControl
 from evtrain.loop.gradients import masked_unless, parameters, rescale, unless_zero
 from evtrain.loop.session import Session
 from evtrain.loop.shortcuts import backward
