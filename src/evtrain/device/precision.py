@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import SGD, Optimizer
@@ -81,7 +82,7 @@ class LossScaling:
 def _sharded_first(optimizer: Optimizer) -> Iterator[None]:
     """The first gradient decides whether an overflow is made known to the other ranks."""
     groups = optimizer.param_groups
-    every = [each for group in groups for each in group["params"]]
+    every = [each for group in groups for each in group["params"]] if dist.is_initialized() else []
     if not any(map(is_sharded, every)):
         yield
         return

@@ -34,17 +34,22 @@ def _by_kind(optimizers: Iterable[Optimizer]) -> list[list[Any]]:
     return list(kinds.values())
 
 
-def gradient_norm(optimizers: Iterable[Optimizer]) -> Tensor:
+def _norm(kinds: list[list[Any]]) -> Tensor:
     norms: list[Tensor] = []
-    for kind in _by_kind(optimizers):
+    for kind in kinds:
         dense = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in kind]
         norms.append(whole(nn.utils.get_total_norm(dense)))
     return norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms)
 
 
-def clip(optimizers: list[Optimizer], max_norm: float) -> None:
-    norm = gradient_norm(optimizers)
-    for kind in _by_kind(optimizers):
+def gradient_norm(optimizers: Iterable[Optimizer]) -> Tensor:
+    return _norm(_by_kind(optimizers))
+
+
+def clip(optimizers: Iterable[Optimizer], max_norm: float) -> None:
+    kinds = _by_kind(optimizers)
+    norm = _norm(kinds)
+    for kind in kinds:
         nn.utils.clip_grads_with_norm_(kind, max_norm, norm)
 
 
