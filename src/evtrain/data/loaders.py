@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch.utils import data as torch_data
@@ -61,7 +61,7 @@ def cursor_for(source: Any, chance: Chance) -> Cursor:
         return Strided(source, whole, share, not chance.is_part)
     if _is_stateful(source):
         return Stateful(source)
-    if isinstance(source, Composite) and type(source).__iter__ is Composite.__iter__:
+    if has_parts(source):
         parts = []
         for index, part in enumerate(source.sources):  # any of them may draw what another does
             shared = chance.shared if len(source.sources) == 1 else set(chance.generators)
@@ -76,6 +76,10 @@ def cursor_for(source: Any, chance: Chance) -> Cursor:
         return Indexed(source, chance)
     kind = _PersistentStream if source.persistent_workers else Replayed
     return kind(source, chance, draws_as_it_goes=not source.num_workers)
+
+
+def has_parts(source: Any) -> TypeGuard[Composite]:
+    return isinstance(source, Composite) and type(source).__iter__ is Composite.__iter__
 
 
 def _is_ordinary(source: Any) -> bool:

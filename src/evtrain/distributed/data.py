@@ -11,15 +11,14 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from evtrain.data.combined import Composite
 from evtrain.data.feed import Feed
-from evtrain.data.loaders import has_true_length, start_worker
+from evtrain.data.loaders import has_parts, has_true_length, start_worker
 from evtrain.data.share import Share
 from evtrain.data.sources import length_of
 from evtrain.device import rng
@@ -99,12 +98,8 @@ def _agree_on_order(ranks: Ranks, share: Share, split: list[Any]) -> None:
     rng.restore(own, states)
 
 
-def _has_parts(source: Any) -> TypeGuard[Composite]:
-    return isinstance(source, Composite) and type(source).__iter__ is Composite.__iter__
-
-
 def _leaves(source: Any) -> Iterator[Any]:
-    if _has_parts(source):
+    if has_parts(source):
         for part in source.sources:
             yield from _leaves(part)
     else:
@@ -113,7 +108,7 @@ def _leaves(source: Any) -> Iterator[Any]:
 
 def _unpadded(source: Any, size: int, label: str) -> Any:
     """A `DistributedSampler` repeats samples to even the ranks out, and a mean would count them."""
-    if _has_parts(source) and not source.endless:
+    if has_parts(source) and not source.endless:
         source = copy.copy(source)
         source.sources = [_unpadded(part, size, label) for part in source.sources]
         return source

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import graph
 from torch.nn.parallel import DistributedDataParallel
+
+from evtrain.device.autograd import run_backward
 
 
 class _Holder(nn.Module):
@@ -62,7 +63,7 @@ class Reducer:
         """
         self._ddp()
         for parameter in reversed(parameters):
-            _deliver([parameter], [self._zero(parameter)])
+            run_backward((parameter,), (self._zero(parameter),))
         self.finish([], torch.zeros_like(self._numbers))
         self._ddp.reducer._rebuild_buckets()
 
@@ -72,7 +73,7 @@ class Reducer:
     def finish(self, unreached: Sequence[Tensor], numbers: Tensor) -> Tensor:
         """DDP waits for the `unreached` parameters too. Returns the mean of the numbers."""
         self._numbers.grad = None
-        _deliver([*unreached, self._numbers], [*map(self._zero, unreached), numbers])
+        run_backward((*unreached, self._numbers), (*map(self._zero, unreached), numbers))
         assert self._numbers.grad is not None
         return self._numbers.grad
 
@@ -85,10 +86,3 @@ class Reducer:
 
     def close(self) -> None:
         self._ddp._remove_autograd_hooks()
-
-
-def _deliver(parameters: list[Tensor], gradients: list[Tensor]) -> None:
-    """As `torch.autograd.backward`, without its checks."""
-    graph._engine_run_backward(
-        tuple(parameters), tuple(gradients), False, False, (), True, accumulate_grad=True
-    )

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from evtrain.bus.routes import check_inline
+from evtrain.device.autograd import is_in_backward
 from evtrain.device.shards import is_sharded, laid_out_like
 from evtrain.device.tensors import map_leaves
 from evtrain.distributed.ballot import PATHS
@@ -148,13 +149,13 @@ class Sharding:
     def _before_call(self, *_: Any) -> None:
         """So that a hook or the script can call the model or its parts too, on all ranks."""
         self._depth += 1
-        if self._depth == 1 and not _is_recomputing():
+        if self._depth == 1 and not is_in_backward():  # where activation checkpointing calls it
             with torch.no_grad():
                 self._root(lambda: None)
 
     def _after_call(self, *_: Any) -> None:
         self._depth -= 1
-        if not self._depth and not _is_recomputing():
+        if not self._depth and not is_in_backward():
             self.reshard()
 
     def _check_unwritten(self) -> None:
@@ -221,11 +222,6 @@ def _cast_inputs(dtype: torch.dtype, model: nn.Module, *arguments: Any) -> Any:
         return leaf.to(dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
     return map_leaves(arguments, cast)
-
-
-def _is_recomputing() -> bool:
-    """Activation checkpointing calls modules during the backward pass."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def _leaves_of(loss: Tensor) -> set[int]:
