@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from evtrain.data.position import Position
 from evtrain.device import rng
+from evtrain.device.autograd import is_in_backward
 from evtrain.device.precision import LossScaling
 from evtrain.device.tensors import map_leaves
 from evtrain.errors import ConfigurationError, EvtrainError
@@ -198,7 +199,7 @@ def made_current(run: Run) -> Iterator[None]:
 
 def _find_run() -> Run | None:
     run = _current.get()
-    if run is None and len(_active) == 1 and torch._C._current_graph_task_id() != -1:
+    if run is None and len(_active) == 1 and is_in_backward():
         (run,) = _active  # on CUDA, backward runs on autograd's thread while ours waits
     return run if run in _active else None
 

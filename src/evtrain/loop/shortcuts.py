@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import graph, profiler
+from torch.autograd import profiler
 from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
 )
 from torch.overrides import has_torch_function_unary
+
+from evtrain.device.autograd import run_backward
 
 _PROFILED_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -34,10 +36,7 @@ def backward(loss: Tensor) -> None:
     if has_torch_function_unary(loss) or loss.is_complex():
         loss.backward()
         return
-    seed = (torch.ones_like(loss),)
-    graph._engine_run_backward(
-        (loss,), seed, False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+    run_backward((loss,), (torch.ones_like(loss),))
 
 
 def stepper(optimizer: Optimizer) -> Callable[[], Any]:
