@@ -41,16 +41,16 @@ class Means:
                 sums[name] = [value * weight, weight]
 
     def merge(self, other: "Means") -> None:
-        self.add((name, total / weight, weight) for name, (total, weight) in other.sums.items())
+        for name, (total, weight) in other.sums.items():
+            pair = self.sums.setdefault(name, [0.0, 0.0])
+            pair[0], pair[1] = pair[0] + total, pair[1] + weight
 
     @classmethod
     def joined(cls, parts: Iterable[dict[str, list[float]]]) -> "Means":
         """Of several ranks' sums."""
         whole = cls()
         for sums in parts:
-            for name, (total, weight) in sums.items():
-                pair = whole.sums.setdefault(name, [0.0, 0.0])
-                pair[0], pair[1] = pair[0] + total, pair[1] + weight
+            whole.merge(cls(sums))
         return whole
 
     def compute(self, without: Container[str] = ()) -> dict[str, float]:
