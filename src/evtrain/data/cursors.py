@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from evtrain.data.attributes import Attributes, Values
 from evtrain.data.combined import END, Composite, Pass, is_one_shot
 from evtrain.data.share import Filler, Share
+from evtrain.data.sources import batch_size_of
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
 
@@ -36,6 +37,7 @@ class Chance:
     trains: bool = True
     share: Share | None = None
     is_part: bool = False  # of a combined source, in whose batches a filler is just a repeat
+    resumes: bool = False  # the state that is to be loaded is a checkpoint's
 
     @contextlib.contextmanager
     def noting_draws(self, drawn: set[str], names: Set[str]) -> Iterator[None]:
@@ -151,9 +153,14 @@ class Replayed(Cursor):
             "start": self._start,
             "first": self._first,
             "private": dict(self._private),
+            "batch_size": batch_size_of(self._source),
         }
 
     def load(self, state: State, in_pass: bool, progress: Progress) -> None:
+        then, now = state.get("batch_size"), batch_size_of(self._source)
+        if then and now and then != now:  # rounded down for each worker, so that none is missed
+            turn = max(1, getattr(self._source, "num_workers", 1))
+            state = {**state, "calls": state["calls"] // turn * then // now * turn, "first": None}
         for _ in self.replay(state, in_pass):
             if not self._in_memory:
                 progress(self.calls, state["calls"])
@@ -184,11 +191,14 @@ class Replayed(Cursor):
                 self.calls = calls
                 return
             if self.calls == 1 and self._first not in (None, _digest(batch)):
-                logger.warning(
-                    "The training data does not begin as it did before, so this epoch may repeat "
-                    "or miss samples. Seed its shuffle, or give the loader a state_dict."
-                )
+                self._report_other_start()
             yield batch
+
+    def _report_other_start(self) -> None:
+        logger.warning(
+            "The training data does not begin as it did before, so this epoch may repeat "
+            "or miss samples. Seed its shuffle, or give the loader a state_dict."
+        )
 
     def skip(self, count: int, progress: Progress) -> None:
         super().skip(max(0, count - self._spent_ahead), progress)

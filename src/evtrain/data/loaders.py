@@ -31,6 +31,7 @@ from evtrain.data.share import Filler, Share
 from evtrain.data.sources import batch_size_of, takes_epoch
 from evtrain.data.tensor_batches import has_tensor_batches, tensor_batch
 from evtrain.device import rng
+from evtrain.errors import CheckpointError
 
 # These have drawn all that they draw from a global generator by their first index.
 _TORCH_SAMPLERS = (
@@ -110,6 +111,12 @@ def has_true_length(source: Any) -> bool:
     return isinstance(source, Sequence) or (_is_indexed(source) and not _has_own_sampler(source))
 
 
+def cuts_plainly(source: Any) -> bool:
+    """Whether its samples come in the same order for any batch size."""
+    batcher = getattr(source, "batch_sampler", None)
+    return getattr(type(batcher), "__iter__", None) is torch_data.BatchSampler.__iter__
+
+
 def keeps_workers(source: Any) -> bool:
     if isinstance(source, Composite):
         return any(map(keeps_workers, source.sources))
@@ -166,6 +173,16 @@ class _Order(_LoaderPass):
         indices = iter(sampler)
         return iter(sampler) if self._draw_base_seed() and loader.num_workers else indices
 
+    def _report_other_start(self) -> None:
+        """Unlike a stream's batches, indices cannot differ by their augmentation alone."""
+        if not self._chance.resumes:
+            return super()._report_other_start()
+        raise CheckpointError(
+            "The training data's sampler does not begin as it did before, so the rest of this "
+            "epoch would repeat some samples and miss others. Seed its shuffle, or pass "
+            'resume_without="data" to begin the epoch anew.'
+        )
+
 
 class _CommonOrder(_Order):
     """The same on every rank, whatever their steps draw."""
@@ -209,11 +226,12 @@ class Indexed(Cursor):
         )
         self._ahead: deque[Any] = deque()  # indices that the workers had been given, not yet used
         self._taken = 0
+        self._offset = 0  # samples beyond those batches, trained on at another batch size
         self._rebuilt: DataLoader[Any] | None = None
         self._batches: Iterator[Any] | None = None
 
     def begin(self) -> Self:
-        self._batches, self._taken = None, 0
+        self._batches, self._taken, self._offset = None, 0, 0
         self._ahead.clear()
         self._order.begin()
         return self
@@ -247,7 +265,9 @@ class Indexed(Cursor):
         apart = [self._chance.share.rank] if self._chance.share and not share else []
         first_seed = rng.derive_seed(order.base_seed, order.passes, *apart)
         seeded = self._loader.num_workers > 0  # without workers, the global state is the run's
+        entries: Iterator[Any]
         entries, self._ahead = itertools.chain(self._ahead, order), deque()
+        entries = self._recut(entries) if self._offset else entries
         if share is None:
             for seed, indices in enumerate(entries, first_seed + number):
                 yield seed if seeded else None, indices, False
@@ -256,21 +276,50 @@ class Indexed(Cursor):
             seed, number = first_seed + number + pick.place, number + share.size
             yield seed if seeded else None, pick.item, pick.is_filler and not self._chance.is_part
 
+    def _recut(self, entries: Iterator[Any]) -> Iterator[Any]:
+        batcher: Any = self._loader.batch_sampler
+        rest = itertools.islice(itertools.chain.from_iterable(entries), self._offset, None)
+        return iter(torch_data.BatchSampler(rest, batcher.batch_size, batcher.drop_last))
+
+    @property
+    def _size(self) -> int:
+        return batch_size_of(self._loader) or 1
+
+    @property
+    def sample(self) -> int:
+        """How far into its order it stands."""
+        return self._taken * self._size + self._offset
+
+    def go_to(self, sample: int) -> None:
+        """Forwards, before it has loaded a batch. Only a plain batch can be cut."""
+        if sample > self.sample:
+            batches, offset = divmod(sample, self._size)
+            self._pass_over(batches - self._taken)
+            self._offset = offset * cuts_plainly(self._loader)
+
     def skip(self, count: int, progress: Progress) -> None:
-        for _ in range(count * self._stride):
+        self._pass_over(count * self._stride)
+
+    def _pass_over(self, batches: int) -> None:
+        for _ in range(batches):
             _ = self._ahead.popleft() if self._ahead else next(self._order, None)
-        self._taken += count * self._stride
+        self._taken += batches
 
     def state_dict(self) -> State:
-        size = batch_size_of(self._loader)
-        return {"order": self._order.state_dict(), "taken": self._taken, "batch_size": size}
+        place = {"taken": self._taken, "offset": self._offset}
+        return {
+            "order": self._order.state_dict(),
+            "batch_size": batch_size_of(self._loader),
+            **place,
+        }
 
     def load(self, state: State, in_pass: bool, progress: Progress) -> None:
-        self._batches, self._taken, order = None, state["taken"], state["order"]
-        then, now = state.get("batch_size"), batch_size_of(self._loader)
-        if in_pass and then and now and then != now:  # as it often is on another number of ranks
-            self._taken = self._taken * then // now
-            order = {**order, "calls": self._taken, "first": None}
+        self._batches, order = None, state["order"]
+        self._taken, self._offset = state["taken"], state.get("offset", 0)
+        then = state.get("batch_size")
+        if in_pass and then and then != self._size and cuts_plainly(self._loader):
+            self._taken, self._offset = divmod(self._taken * then + self._offset, self._size)
+            order = {**order, "calls": max(1, self._taken), "first": None}  # the first one shuffles
         entries = enumerate(self._order.replay(order, in_pass))
         self._ahead = deque(indices for number, indices in entries if number >= self._taken)
 

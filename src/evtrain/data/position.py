@@ -11,7 +11,7 @@ from torch import Tensor
 
 from evtrain.data.cursors import Chance, Cursor, Progress, State
 from evtrain.data.feed import Feed
-from evtrain.data.loaders import cursor_for
+from evtrain.data.loaders import Indexed, cursor_for, cuts_plainly
 from evtrain.data.share import Share
 from evtrain.data.sources import batch_size_of, length_of
 from evtrain.device import rng
@@ -24,7 +24,8 @@ class Position:
     """`done`, wherever it is asked for, is the number of this epoch's batches trained on.
 
     It is less than the number taken after a step or a loader has failed. The state is then an
-    earlier one, the anchor, and a count of batches to skip from there.
+    earlier one, the anchor, and a count of batches to skip from there. A state's `"mark"` is
+    a number of batches, and how many samples all ranks had trained on after them.
     """
 
     _feed: Feed
@@ -53,28 +54,47 @@ class Position:
             self._first_length, self.chance.share = length, feed.share
             self._cursor, self._taken, self._anchor = cursor_for(feed.source, self.chance), 0, {}
         self._feed, self._following = feed, True
-        state, division = self._pending, _division(feed.share)[:2]
-        if state and (state.get("ranks", 1), state.get("is_whole", True)) != division:
-            self._pending, done = self._divided_anew(state, done)
+        if self._pending and self._is_divided_otherwise(self._pending):
+            self._pending, done = self._divided_anew(self._pending, done)
         if done and self._pending is not None and length not in self._pending["lengths"]:
             self._pending, same = None, False
         return done if same or self._pending is not None else 0
 
     def begin_anew(self) -> int:
         logger.warning("The training data is not what it was, so the epoch begins anew.")
-        self._pending, self._taken = None, 0
+        self._pending, self._taken, self.chance.resumes = None, 0, False
         return 0
 
+    def _is_divided_otherwise(self, state: State) -> bool:
+        now = self._extent()
+        if (state.get("ranks", 1), state.get("is_whole", True)) != (now["ranks"], now["is_whole"]):
+            return True
+        lengths = state["lengths"]
+        is_a_hooks_doing = len({*lengths}) > 1 and lengths[0] == now["lengths"][1]
+        is_resized = state.get("batch_size") not in (None, now["batch_size"])
+        return is_resized and not is_a_hooks_doing and self._can_recut()
+
+    def _can_recut(self) -> bool:
+        return self._cursor.kind in ("indexed", "replayed") and cuts_plainly(self._feed.source)
+
     def _divided_anew(self, state: State, done: int) -> tuple[State, int]:
-        """Only the place in data that all ranks have whole carries over. Otherwise, the count."""
-        now, (ranks, is_whole, _) = self._extent(), _division(self._feed.share)
-        then = state.get("ranks", 1) * (state.get("batch_size") or now["batch_size"] or 1)
-        done = done and max(1, done * then // (ranks * (now["batch_size"] or 1)))
-        if is_whole and state.get("is_whole", True) and not state["skip"]:
-            converts = state["kind"] == "indexed" or state.get("batch_size") == now["batch_size"]
-            fits = converts and state.get("samples") in (None, now["samples"])
-            return {**state, **now, "done": done, "lengths": now["lengths"] * fits}, done
-        return {**state, **now, "kind": None, "done": 0, "skip": done}, done
+        """The place carries over if this rank has the data that it had. Otherwise, the count."""
+        now, is_indexed = self._extent(), isinstance(self._cursor, Indexed)
+        ranks, size = state.get("ranks", 1), now["batch_size"] or 1
+        marked, sample = state.get("mark") or (0, 0)
+        sample += (done - marked) * ranks * (state.get("batch_size") or size)
+        if (1 if state.get("is_whole", True) else ranks) == self._shards():
+            converts = state.get("batch_size") == now["batch_size"] or self._can_recut()
+            if not converts or state.get("samples") not in (None, now["samples"]):
+                now["lengths"] = []
+            has_place = is_indexed or not (state["done"] and state["skip"])
+        else:
+            has_place = False
+        in_pass = has_place and state["done"] > 0
+        # A run that has begun its epoch must say so, if the cursor can stand inside a round.
+        done = max(int(done > 0 and (is_indexed or in_pass)), sample // (now["ranks"] * size))
+        now |= {"kind": state["kind"] if has_place else None, "mark": (done, sample)}
+        return {**state, **now, "done": done * in_pass, "skip": done * (not in_pass)}, done
 
     def begin(self) -> None:
         """Start an epoch's pass. Nothing may draw between this and the first `take`."""
@@ -126,7 +146,7 @@ class Position:
             "lengths": [self._first_length, length_of(source)],
             "ranks": ranks,
             "is_whole": is_whole,
-            "samples": length_of(self._feed.dataset) if is_whole else None,
+            "samples": length_of(self._feed.dataset),
             "batch_size": batch_size_of(source),
         }
 
@@ -139,14 +159,24 @@ class Position:
             "generators": rng.read(rng.data_generators(self._feed.source)),
             "shared": sorted(self.chance.shared),
             "used": sorted(self.chance.used),
+            "mark": self._mark(),
             "done": 0,
             "skip": 0,
             "random": {},
         }
 
+    def _mark(self) -> tuple[int, int] | None:
+        if not (self._taken and isinstance(self._cursor, Indexed)):
+            return None
+        return self._taken, self._cursor.sample * self._shards()
+
+    def _shards(self) -> int:
+        ranks, is_whole, _ = _division(self.chance.share)
+        return 1 if is_whole else ranks
+
     def load_state_dict(self, state: State | None) -> None:
         """Takes effect at `catch_up`. `None` forgets the place."""
-        self._pending = state
+        self._pending, self.chance.resumes = state, state is not None
         # Only an iterator's cursor is kept: it knows how much of it is spent already.
         self._following = self._following and state is not None and self._feed.one_shot
 
@@ -164,10 +194,19 @@ class Position:
             done, skip = 0, done + skip
         if self.chance.share is not None:
             self.chance.share.random = state.get("shuffling") or self.chance.share.random
+        taken = done + skip
         if skip:
             rng.restore(self.chance.generators, state["random"])
-            (cursor if done else cursor.begin()).skip(skip, progress)
-        self._anchor, self._pending, self._taken = state, None, done + skip
+            if not done:
+                cursor.begin()
+        if taken and state.get("mark") and isinstance(cursor, Indexed):
+            marked, sample = state["mark"]
+            cursor.go_to(sample // self._shards())
+            skip = taken - marked
+        if skip:
+            cursor.skip(skip, progress)
+        self._anchor, self._pending, self._taken = state, None, taken
+        self.chance.resumes = False
 
 
 def _division(share: Share | None) -> tuple[int, bool, set[int]]:
