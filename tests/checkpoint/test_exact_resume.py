@@ -339,8 +339,8 @@ def test_data_that_cannot_repeat_itself_is_reported(caplog):
     run(list(range(20)), max_steps=2)
     run(list(range(20)), max_steps=3, resume="auto")
     assert caplog.text == ""
-    run(list(reversed(range(20))), resume="auto")
-    assert "does not begin as it did before" in caplog.text
+    with pytest.raises(ev.CheckpointError, match="does not begin as it did before"):
+        run(list(reversed(range(20))), resume="auto")
 
 
 @pytest.mark.parametrize(("size", "without", "steps"), [(3, (), 5), (4, "data", 6), (4, (), 4)])
