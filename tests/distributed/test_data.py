@@ -14,6 +14,8 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     Subset,
+    TensorDataset,
+    random_split,
 )
 
 import evtrain as ev
@@ -108,6 +110,8 @@ SOURCES = {
         [*map(Record, range(rank, 12, 2))], 2, collate_fn=values_of
     ),
     "sharded noise": lambda rank: DataLoader(Files([*range(rank, 12, 2)]), 2, collate_fn=floors),
+    "sharded tensors": lambda rank: DataLoader(TensorDataset(VALUES[rank::2]), 2),
+    "sharded list": lambda rank: list(VALUES[rank::2].split(2)),
     "sharded stream": lambda rank: DataLoader(Stream(VALUES[rank::2]), 2),
 }
 
@@ -165,6 +169,21 @@ def padded(rank):
     class Own(DistributedSampler):
         pass
 
+    class Blocks(DistributedSampler):
+        def __iter__(self):
+            return iter([0, 1, 2, 3, 4, 0][3 * self.rank :][:3])
+
+    class Exact(DistributedSampler):
+        def __iter__(self):
+            return iter(range(self.rank, 5, 2))
+
+    class Wrapper:
+        def __init__(self, loader):
+            self.loader, self.sampler = loader, loader.sampler
+
+        def __iter__(self):
+            return iter(self.loader)
+
     values = torch.arange(1.0, 6)
     sampler, trainer = DistributedSampler(values, 2, rank, shuffle=False), quiet(echo_step)
     loaders = [
@@ -172,13 +191,17 @@ def padded(rank):
         DataLoader(values, batch_sampler=BatchSampler(sampler, 2, drop_last=False)),
         DataLoader(values, sampler=Own(values, 2, rank, shuffle=False)),
         ev.CycleIterator(DataLoader(values, sampler=sampler), 5),
+        DataLoader(values, 2, sampler=Blocks(values, 2, rank, shuffle=False)),
+        DataLoader(values, sampler=Exact(values, 2, rank, shuffle=False)),
     ]
+    with pytest.raises(ev.ConfigurationError, match="Pass the DataLoader itself"):
+        trainer.validate(Wrapper(loaders[0]))
     outputs = trainer.predict(loaders, lambda model, x: x)
     return [*trainer.validate(loaders).values()], [torch.cat(each).tolist() for each in outputs]
 
 
 def test_the_padding_of_a_distributed_sampler_is_not_evaluated():
-    assert the_same(on_ranks(2, padded)) == ([3] * 4, [[1, 2, 3, 4, 5]] * 4)
+    assert the_same(on_ranks(2, padded)) == ([3] * 6, [[1, 2, 3, 4, 5]] * 6)
 
 
 def uneven_streams(rank, strategy):
@@ -228,22 +251,55 @@ def test_a_short_last_round_counts_each_sample_once_or_is_dropped_as_asked():
 
 
 def told(rank):
-    found = {}
-    for choice in ("auto", True, False):
+    found, stream = {}, DataLoader(Stream(VALUES[:4]))
+    for choice in (True, False):
         trainer = quiet(echo_step, shard_data=choice)
-        seen = seen_by(trainer)
-        with logged() as messages:
-            trainer.fit(DataLoader(Stream(VALUES[:4])))
-            trainer.validate(DataLoader(Stream(VALUES[:4])))
-        found[choice] = seen[0], "".join(messages)
-    return found
+        found[choice] = seen_by(trainer)
+        trainer.fit(stream, stream)
+    trainer = quiet(echo_step, checkpoint=True, log_dir="run", num_sanity_val_steps=0)
+    for verb in (trainer.validate, trainer.predict, trainer.fit):
+        with pytest.raises(ev.ConfigurationError, match=r"begins alike.*shard_data=True"):
+            verb(stream)
+    assert trainer.result.step == 0
+    with pytest.raises(ev.ConfigurationError, match=r"validation data .* begins alike"):
+        trainer.fit(DataLoader(VALUES, 2), stream, max_epochs=2)
+    return found[True][0], found[False][0], trainer.result.checkpoint.name
 
 
-def test_a_stream_that_all_ranks_have_is_pointed_out_and_can_be_split():
+def test_a_stream_that_all_ranks_have_is_refused_without_loss_of_work_and_can_be_split():
     first, second = on_ranks(2, told)
-    assert (first["auto"][1] + second["auto"][1]).count("begins alike on every rank") == 2
-    assert (first[True], second[True]) == (([0, 2], ""), ([1, 3], ""))
-    assert first[False] == second[False] == ([0, 1, 2, 3], "")
+    assert first == ([0, 2], [0, 1, 2, 3], "step-00000003")
+    assert second == ([1, 3], [0, 1, 2, 3], "step-00000003")
+
+
+class OnlyNoise(Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return np.random.default_rng().random()
+
+
+def in_doubt(rank):
+    def refused(match, data):
+        with pytest.raises(ev.ConfigurationError, match=match):
+            quiet(echo_step).fit(data)
+
+    images = torch.randn(100, 3, 8, 8, generator=seeded(0))
+    split, _ = random_split(images, [80, 20], seeded(rank))
+    refused("samples in common", DataLoader(split, 4, shuffle=True))
+    refused("samples in common", DataLoader(split, 4, sampler=DistributedSampler(split, 2, rank)))
+    refused("samples in common", DataLoader(TensorDataset(images[split.indices]), 4))
+    refused("samples in common", DataLoader(Files(split.indices), 4, collate_fn=floors))
+    refused(r"not seen to be the same.*shard_data=False", DataLoader(OnlyNoise(), 2))
+    own, _ = random_split(images[rank::2], [40, 10], seeded(rank))
+    same_start = torch.cat([torch.tensor([-1.0]), VALUES[rank::2]])
+    fine = [DataLoader(own, 4), DataLoader(same_start)]
+    return [quiet(echo_step).fit(data).step for data in fine]
+
+
+def test_data_that_overlaps_or_cannot_be_compared_is_refused_and_own_shards_are_read_whole():
+    assert the_same(on_ranks(2, in_doubt)) == [10, 7]
 
 
 class Augmented(Dataset):

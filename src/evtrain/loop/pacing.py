@@ -10,7 +10,7 @@ from evtrain.data.combined import END, Composite
 from evtrain.data.feed import Feed
 from evtrain.device.tensors import map_leaves
 from evtrain.distributed.ballot import STRAYED
-from evtrain.distributed.data import check_first_batch
+from evtrain.distributed.data import find_unsharded_stream
 from evtrain.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -63,7 +63,10 @@ def paced(
     stride, working_s, meeting_s, spare, waiting = 0, 0.0, 0.0, END, END
     while True:
         batch, waiting = next(batches, END) if waiting is END else waiting, END
-        check_first_batch(session.ranks, feed, batch)
+        if error := find_unsharded_stream(session.ranks, feed, batch):
+            if session.verb != "fit" or not session.run.iter:
+                raise error
+            control.fail_once_saved(error)
         if sharding and batch is not END:
             spare = _shell(batch)
         ahead = 0 if batch is END else int(max(1, left))
