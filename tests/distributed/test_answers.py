@@ -1,6 +1,6 @@
 """Several ranks give the answers of one process with a batch as large as all of theirs."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -114,6 +114,24 @@ def thawing():
     return {"hooks": [Thaw()]}
 
 
+def early_list():
+    """It is taken before FSDP2 replaces the parameters."""
+    model = blocks()
+    weights, last = list(model.parameters()), model[2].weight
+
+    class Clip(ev.Hook):
+        @ev.on(ev.BeforeUpdate)
+        def clip(self, event, run):
+            nn.utils.clip_grad_norm_(weights, 0.05)
+            weights[0].requires_grad = event.step < 3
+
+    def step(model, batch):
+        return classify(model, batch)["loss"] + last.square().sum()
+
+    optimizer = torch.optim.SGD(weights, lr=0.1)
+    return {"model": model, "hooks": [Clip()], "step": step, "optimizer": optimizer}
+
+
 def built():
     model = mlp()
     return {"model": model, "optimizer": torch.optim.Adagrad(model.parameters(), lr=0.05)}
@@ -129,6 +147,7 @@ CASES = {
     "unused parameters": lambda: {"model": Routed(), "accumulate_grad_batches": 2},
     "tied and checkpointed": lambda: {"model": Tied()},
     "a built optimizer": built,
+    "an early list of parameters": early_list,
     "thawing": thawing,
     "several buckets": wide,
     "penalties": lambda: {"model": mlp(), "step": penalised, "val_step": classify},
@@ -161,10 +180,15 @@ def train_all(rank, strategy):
     return {case: train(case, 2, strategy=strategy) for case in CASES}
 
 
+@cache
+def in_one_process(case, batch_size):
+    return train(case, batch_size)
+
+
 @EVERY_JOB
 def test_weights_and_metrics_equal_those_of_one_process(size, strategy):
     for case, actual in the_same(on_ranks(size, train_all, strategy)).items():
-        expected = train(case, 2 * size)
+        expected = in_one_process(case, 2 * size)
         close = partial(torch.testing.assert_close, atol=1e-6, msg=f"{case}: {{}}".format)
         close(actual["weights"], expected["weights"], rtol=0)
         close(actual, expected, rtol=1e-6)

@@ -59,6 +59,28 @@ class _Root(nn.Module):
         return call()
 
 
+class _Forwarding(nn.Parameter):
+    """A parameter that sharding has replaced. A list that holds it acts on the new one."""
+
+    slot: tuple[nn.Module, str]
+
+    @classmethod
+    def take_over(cls, old: Any, model: nn.Module, name: str) -> None:
+        if not is_sharded(old):
+            old.grad, old.data = None, old.new_empty(0)  # or that list would keep it whole
+            path, _, attribute = name.rpartition(".")
+            old.__class__, old.slot = cls, (model.get_submodule(path), attribute)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_leaves((args, kwargs or {}), _in_use)
+        return func(*args, **kwargs)
+
+
+def _in_use(value: Any) -> Any:
+    return getattr(*value.slot) if type(value) is _Forwarding else value
+
+
 def sharding_of(model: nn.Module) -> "Sharding | None":
     return vars(model).get(_KEPT_AS)
 
@@ -107,8 +129,9 @@ class Sharding:
         self._depth = 0  # of steps, and of calls from outside one
         self._successors, self._gradient_hooks = WeakIdKeyDictionary(), dict[int, Any]()
         for name, new in model.named_parameters(remove_duplicate=False):
-            if (old := before.get(name, new)) is not new:
+            if (old := before.get(name, new)) is not new and type(old) is not _Forwarding:
                 self._successors[old], self._gradient_hooks[id(new)] = new, old._backward_hooks
+                _Forwarding.take_over(old, model, name)
         self._units: list[Any] = [x for x in self._root.modules() if isinstance(x, FSDPModule)]
         self._fills_gaps_itself = hasattr(self._root, "set_reduce_scatter_unused_params")
         if self._fills_gaps_itself:
