@@ -99,6 +99,70 @@ def test_the_epoch_has_each_sample_once_however_it_is_shared_out_afterwards(size
     assert sorted(sample for seen in before + after for sample in seen) == list(range(30))
 
 
+def recut(rank, size, batch_size, until, by_sampler):
+    values, seen = torch.arange(48.0), []
+    order = {"sampler": DistributedSampler(values, size, rank)} if by_sampler else {"shuffle": True}
+
+    def step(model, batch):
+        return {"loss": model(batch).mean(), "value": batch.mean()}
+
+    trainer = quiet(step, checkpoint=True, log_dir=f"{by_sampler}", max_epochs=1, max_steps=until)
+    trainer.hook(ev.BeforeTrainIter)(lambda event, run: seen.extend(run.batch.tolist()))
+    result = trainer.fit(DataLoader(values, batch_size, **order), resume="auto")
+    return seen, result.metrics["train/value_epoch"]
+
+
+def test_rounds_of_other_sizes_go_on_from_the_same_sample():
+    def both(rank, *leg):
+        return [recut(rank, *leg, by_sampler) for by_sampler in (False, True)]
+
+    legs = (2, 3, 1), (3, 4, 2), (2, 5, 3), (2, 4, 4), (2, 3, None)
+    ranks = [each for leg in legs for each in on_ranks(leg[0], both, *leg)]
+    for found in zip(*ranks, strict=True):
+        assert sorted(sample for seen, _ in found for sample in seen) == list(range(48))
+        assert found[-1][1] == pytest.approx(23.5)
+
+
+class Tally(ev.Hook):
+    def __init__(self):
+        self.state = {"sum": torch.zeros(1)}
+
+    @ev.on(ev.BeforeTrainIter)
+    def count(self, event, run):
+        self.state["sum"] += run.batch[0].sum()
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Steps(Tally):
+    @ev.on(ev.BeforeTrainIter)
+    def count(self, event, run):
+        self.state["sum"] += 1
+
+
+def tallies(rank, strategy):
+    def fit(steps, log_dir):
+        hooks = [Tally(), Steps(), ev.EMA()]
+        trainer = quiet(classify, adam, mlp(), strategy=strategy, checkpoint=True, hooks=hooks)
+        trainer.fit(loader(32), max_steps=steps, log_dir=log_dir, resume="auto")
+        return [each.state["sum"].item() for each in hooks[:2]]
+
+    fit(2, "run")
+    return fit(4, "run"), fit(4, "whole")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_rank_gets_its_own_hook_state_back_and_what_is_alike_is_saved_once(strategy):
+    (resumed, whole), (other_resumed, other_whole) = on_ranks(2, tallies, strategy)
+    assert resumed == whole != other_whole == other_resumed
+    (second,) = torch.load("run/checkpoints/step-00000004/state.pt")["ranks"]
+    assert [*second["hooks"]] == ["Tally"]
+
+
 def own_sharding(rank):
     from torch.distributed.fsdp import fully_shard
 

@@ -1,19 +1,22 @@
 """What goes into a checkpoint: references to the live state, not yet copies."""
 
 import copy
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from evtrain.checkpoint import shards
-from evtrain.checkpoint.codec import on_device
+from evtrain.checkpoint.codec import encode, on_device
 from evtrain.checkpoint.places import MODEL, STATE, TRAINED
 from evtrain.checkpoint.schedulers import scheduler_state
 from evtrain.checkpoint.selection import Selection
-from evtrain.device.shards import local
+from evtrain.device.rng import derive_seed
+from evtrain.device.shards import is_sharded, local
 from evtrain.device.tensors import map_leaves
 from evtrain.loop.gradients import parameters
 from evtrain.loop.run import Run
@@ -58,11 +61,36 @@ def gather(session: Session, selection: Selection | None) -> Contents:
     }
     files = {MODEL: model, **({TRAINED: trained} if trained else {}), STATE: state}
     files, pieces = shards.split(files, run.rank) if session.sharding else (files, {})
+    own_hooks = _unlike_rank_0s(session, hooks, {*map(id, averages.values())})
     if run.rank:
-        files = {RANKS: {key: state[key] for key in PER_RANK if key in state}}
+        state = files[STATE]
+        own = {key: state[key] for key in PER_RANK if key in state}
+        files = {RANKS: own | {"hooks": {name: state["hooks"][name] for name in own_hooks}}}
     files |= pieces
     patient = {id(local(each)) for each in (*optimizer_tensors(optimizers), *averages.values())}
     return Contents(files, [name for name in live if name not in model], patient)
+
+
+def _unlike_rank_0s(session: Session, hooks: dict[str, Any], averages: set[int]) -> list[str]:
+    """The hooks whose state is this rank's own. Another may be as large as the model."""
+    if not hooks or session.job is None:
+        return []
+
+    def checksum(tensor: Any) -> object:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        # Averaged weights follow rank 0, as the model does. Each rank saves its own shards.
+        if id(tensor) in averages or is_sharded(tensor):
+            return None
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            return session.run.rank
+        data = tensor.detach().cpu().resolve_conj().contiguous().flatten().view(torch.uint8)
+        return tuple(tensor.shape), zlib.crc32(data.numpy().data)
+
+    states = encode(hooks, lambda tensor: tensor, (STATE, "hooks"))
+    own = {name: derive_seed(map_leaves(each, checksum)) for name, each in states.items()}
+    first = session.ranks.exchange(own, "a save")[0]
+    return [name for name in own if own[name] != first.get(name)]
 
 
 def optimizer_tensors(optimizers: Mapping[str, Optimizer]) -> list[Tensor]:
