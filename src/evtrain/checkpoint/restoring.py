@@ -90,7 +90,8 @@ def _own_part(state: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
     """On another number of ranks, the first carries on the epoch's sums of all."""
     others = state.pop(RANKS, [])
     if len(others) + 1 == size:
-        return state | {"metric_objects": {}} | others[rank - 1] if rank else state
+        own = {"metric_objects": {}, **others[rank - 1]} if rank else {}
+        return state | own | {"hooks": state["hooks"] | own.get("hooks", {})}
     # One process shuffles with the global generators, and several with a stream that they share.
     if not others:
         state["data"]["shuffling"] = dict(state["random"])
@@ -159,7 +160,8 @@ class Resumption:
         if self._is_resized:
             logger.warning(
                 "%s was saved by %d ranks, and this job has %d. It goes on from the same point in "
-                "the data, but not with the random numbers of an unbroken run.",
+                "the data, or the same count if the script shards it, with other random numbers "
+                "than an unbroken run and with rank 0's hook state.",
                 *(self.origin, self.saved.manifest.world_size, run.world_size),
             )
         logger.info("Resuming from %s at step %d.", self.origin, run.step)
