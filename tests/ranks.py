@@ -1,6 +1,7 @@
 """Running a function on several real processes, as torchrun would start them."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -17,7 +18,11 @@ from torch.nn import functional as F
 # Forked from a process that has imported these, a rank starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["evtrain.trainer", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
+    [
+        *("evtrain.trainer", "pytest", "cloudpickle", "upath", "torchdata.stateful_dataloader"),
+        *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
+        "tensorboard.backend.event_processing.plugin_event_accumulator",
+    ]
 )
 _JOB_S = 80
 STRATEGIES = "ddp", "fsdp2"
@@ -59,6 +64,7 @@ def _receive(pipe):
 
 
 def _main(rank, size, port, work, pipe):
+    gc.freeze()  # or a collection would walk, and so copy, all that was imported before the fork
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True")
