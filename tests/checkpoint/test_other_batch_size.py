@@ -91,3 +91,17 @@ def test_other_batches_may_be_other_augmentation_so_they_are_only_reported(caplo
     leg(list(VALUES.split(10)), 1)
     assert flat(leg(list((VALUES + 30).split(10)))) == list(range(40, 60))
     assert "does not begin as it did before" in caplog.text
+
+
+@pytest.mark.parametrize("source", [VALUES, Stream()])
+def test_a_batch_size_that_a_hook_sets_is_no_change(source):
+    def fit(until):
+        data, numbers = DataLoader(source, 2), []
+        trainer, seen = watched(checkpoint=True, log_dir="run")
+        trainer.hook(ev.BeforeTrainEpoch)(lambda *_: vars(data.batch_sampler).update(batch_size=8))
+        trainer.hook(ev.AfterTrainIter)(lambda event, run: numbers.append(event.batch_idx))
+        trainer.fit(data, resume="auto", max_steps=until)
+        return numbers, flat(seen)
+
+    fit(2)
+    assert fit(None) == ([2, 3], list(range(16, 30)))

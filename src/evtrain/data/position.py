@@ -31,6 +31,7 @@ class Position:
     _feed: Feed
     _cursor: Cursor
     _first_length: float | None
+    _first_batch_size: int | None
 
     def __init__(self) -> None:
         self.chance = Chance({})
@@ -52,6 +53,7 @@ class Position:
             if before and feed.share:  # or each new loader would get the first one's shuffle
                 feed.share.random = before.random
             self._first_length, self.chance.share = length, feed.share
+            self._first_batch_size = batch_size_of(feed.source)
             self._cursor, self._taken, self._anchor = cursor_for(feed.source, self.chance), 0, {}
         self._feed, self._following = feed, True
         if self._pending and self._is_divided_otherwise(self._pending):
@@ -69,10 +71,8 @@ class Position:
         now = self._extent()
         if (state.get("ranks", 1), state.get("is_whole", True)) != (now["ranks"], now["is_whole"]):
             return True
-        lengths = state["lengths"]
-        is_a_hooks_doing = len({*lengths}) > 1 and lengths[0] == now["lengths"][1]
-        is_resized = state.get("batch_size") not in (None, now["batch_size"])
-        return is_resized and not is_a_hooks_doing and self._can_recut()
+        sizes = state.get("batch_size"), state.get("first_batch_size")
+        return sizes[0] is not None and now["batch_size"] not in sizes and self._can_recut()
 
     def _can_recut(self) -> bool:
         return self._cursor.kind in ("indexed", "replayed") and cuts_plainly(self._feed.source)
@@ -91,7 +91,7 @@ class Position:
         else:
             has_place = False
         in_pass = has_place and state["done"] > 0
-        # A run that has begun its epoch must say so, if the cursor can stand inside a round.
+        # 0 would begin the epoch anew, which a cursor that can stand inside a round need not.
         done = max(int(done > 0 and (is_indexed or in_pass)), sample // (now["ranks"] * size))
         now |= {"kind": state["kind"] if has_place else None, "mark": (done, sample)}
         return {**state, **now, "done": done * in_pass, "skip": done * (not in_pass)}, done
@@ -142,12 +142,13 @@ class Position:
     def _extent(self) -> State:
         source, (ranks, is_whole, _) = self._feed.source, _division(self.chance.share)
         return {
-            # A hook may change the length, and in a resumed run has not yet when this is compared.
+            # A hook may change these, and in a resumed run has not yet when they are compared.
             "lengths": [self._first_length, length_of(source)],
+            "first_batch_size": self._first_batch_size,
+            "batch_size": batch_size_of(source),
             "ranks": ranks,
             "is_whole": is_whole,
             "samples": length_of(self._feed.dataset),
-            "batch_size": batch_size_of(source),
         }
 
     def _state_now(self) -> State:
