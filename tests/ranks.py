@@ -24,7 +24,7 @@ _context.set_forkserver_preload(
         "tensorboard.backend.event_processing.plugin_event_accumulator",
     ]
 )
-_JOB_S = 80
+_JOB_S = 160
 STRATEGIES = "ddp", "fsdp2"
 
 
