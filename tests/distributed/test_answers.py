@@ -118,17 +118,23 @@ def early_list():
     """It is taken before FSDP2 replaces the parameters."""
     model = blocks()
     weights, last = list(model.parameters()), model[2].weight
+    weights[0].requires_grad = False
 
     class Clip(ev.Hook):
         @ev.on(ev.BeforeUpdate)
         def clip(self, event, run):
             nn.utils.clip_grad_norm_(weights, 0.05)
-            weights[0].requires_grad = event.step < 3
+
+        @ev.on(ev.AfterUpdate)
+        def thaw(self, event, run):
+            if event.step == 3:
+                weights[0].requires_grad = True
+                run.optimizer.add_param_group({"params": weights[:1]})
 
     def step(model, batch):
         return classify(model, batch)["loss"] + last.square().sum()
 
-    optimizer = torch.optim.SGD(weights, lr=0.1)
+    optimizer = torch.optim.SGD(weights[1:], lr=0.1)
     return {"model": model, "hooks": [Clip()], "step": step, "optimizer": optimizer}
 
 

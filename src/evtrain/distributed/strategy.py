@@ -69,11 +69,12 @@ def spread(
         return
     if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
         raise ConfigurationError("Pass the model itself, without DistributedDataParallel.")
-    _copy_weights(model, optimizers, job)
-    if shards:
-        chosen = strategy if isinstance(strategy, FSDP2) else FSDP2()
-        sharding = sharding_of(model) or Sharding(model, chosen, job, device.torch_device)
+    if sharding := sharding_of(model):
         sharding.hand_over(optimizers)
+    _copy_weights(model, optimizers, job)
+    if shards and not sharding:
+        chosen = strategy if isinstance(strategy, FSDP2) else FSDP2()
+        Sharding(model, chosen, job, device.torch_device).hand_over(optimizers)
 
 
 def _copy_weights(model: nn.Module, optimizers: list[Optimizer], job: Job) -> None:

@@ -55,6 +55,7 @@ class Reduction:
         self._hooks: dict[int, Any] = {}
         self._reached: set[int] = set()  # the parameters that the latest backward pass has
         self._has_warned = False
+        self._group_counts: dict[Optimizer, int] = {}
         self._seen: set[str | None] = set()  # closures
         self.filler: int | None = None  # its place in the window
         self._ballots: list[Ballot] = []
@@ -84,6 +85,10 @@ class Reduction:
         self._session.recorder.passed = []
         if self._sharding is not None:
             self._sharding.path = 0
+            for each in optimizers:  # a new group may come from a list that was taken early
+                if self._group_counts.get(each) != len(each.param_groups):
+                    self._group_counts[each] = len(each.param_groups)
+                    self._sharding.hand_over([each])
 
     def backward(
         self,
