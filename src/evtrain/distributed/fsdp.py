@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from evtrain.bus.routes import check_inline
+from evtrain.device.autograd import is_in_backward
 from evtrain.device.shards import is_sharded, laid_out_like
 from evtrain.device.tensors import map_leaves
 from evtrain.distributed.ballot import PATHS
@@ -56,6 +57,28 @@ class _Root(nn.Module):
 
     def forward(self, call: Callable[[], Any]) -> Any:
         return call()
+
+
+class _Forwarding(nn.Parameter):
+    """A parameter that sharding has replaced. A list that holds it acts on the new one."""
+
+    slot: tuple[nn.Module, str]
+
+    @classmethod
+    def take_over(cls, old: Any, model: nn.Module, name: str) -> None:
+        if not is_sharded(old):
+            old.grad, old.data = None, old.new_empty(0)  # or that list would keep it whole
+            path, _, attribute = name.rpartition(".")
+            old.__class__, old.slot = cls, (model.get_submodule(path), attribute)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_leaves((args, kwargs or {}), _in_use)
+        return func(*args, **kwargs)
+
+
+def _in_use(value: Any) -> Any:
+    return getattr(*value.slot) if type(value) is _Forwarding else value
 
 
 def sharding_of(model: nn.Module) -> "Sharding | None":
@@ -106,8 +129,9 @@ class Sharding:
         self._depth = 0  # of steps, and of calls from outside one
         self._successors, self._gradient_hooks = WeakIdKeyDictionary(), dict[int, Any]()
         for name, new in model.named_parameters(remove_duplicate=False):
-            if (old := before.get(name, new)) is not new:
+            if (old := before.get(name, new)) is not new and type(old) is not _Forwarding:
                 self._successors[old], self._gradient_hooks[id(new)] = new, old._backward_hooks
+                _Forwarding.take_over(old, model, name)
         self._units: list[Any] = [x for x in self._root.modules() if isinstance(x, FSDPModule)]
         self._fills_gaps_itself = hasattr(self._root, "set_reduce_scatter_unused_params")
         if self._fills_gaps_itself:
@@ -148,13 +172,13 @@ class Sharding:
     def _before_call(self, *_: Any) -> None:
         """So that a hook or the script can call the model or its parts too, on all ranks."""
         self._depth += 1
-        if self._depth == 1 and not _is_recomputing():
+        if self._depth == 1 and not is_in_backward():  # where activation checkpointing calls it
             with torch.no_grad():
                 self._root(lambda: None)
 
     def _after_call(self, *_: Any) -> None:
         self._depth -= 1
-        if not self._depth and not _is_recomputing():
+        if not self._depth and not is_in_backward():
             self.reshard()
 
     def _check_unwritten(self) -> None:
@@ -221,11 +245,6 @@ def _cast_inputs(dtype: torch.dtype, model: nn.Module, *arguments: Any) -> Any:
         return leaf.to(dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
     return map_leaves(arguments, cast)
-
-
-def _is_recomputing() -> bool:
-    """Activation checkpointing calls modules during the backward pass."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def _leaves_of(loss: Tensor) -> set[int]:

@@ -10,11 +10,11 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.compiler import is_dynamo_compiling
 
+from evtrain.device.autograd import is_in_backward
 from evtrain.errors import ConfigurationError, EvtrainError
 from evtrain.loop.run import Run
 from evtrain.metrics.media import Media
@@ -56,7 +56,7 @@ def made_current(run: Run) -> Iterator[None]:
 
 def _find_run() -> Run | None:
     run = _thread.run
-    if run is None and len(_active) == 1 and torch._C._current_graph_task_id() != -1:
+    if run is None and len(_active) == 1 and is_in_backward():
         (run,) = _active  # on CUDA, backward runs on autograd's thread while ours waits
     return run
 

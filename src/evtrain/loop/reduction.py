@@ -14,12 +14,12 @@ from evtrain.data.share import Filler
 from evtrain.device import rng
 from evtrain.device.shards import is_sharded
 from evtrain.distributed import ballot
-from evtrain.distributed.ballot import Ballot, Paper
+from evtrain.distributed.ballot import STRAYED, Ballot, Paper
 from evtrain.distributed.ddp import Reducer
 from evtrain.distributed.fsdp import keep_kinds_apart
 from evtrain.distributed.strategy import kept_buffers
 from evtrain.errors import ConfigurationError
-from evtrain.loop.agreement import STRAYED, SharedControl
+from evtrain.loop.agreement import SharedControl
 from evtrain.loop.gradients import masked_unless, parameters, rescale, unless_zero
 from evtrain.loop.session import Session
 from evtrain.loop.shortcuts import backward
@@ -55,6 +55,7 @@ class Reduction:
         self._hooks: dict[int, Any] = {}
         self._reached: set[int] = set()  # the parameters that the latest backward pass has
         self._has_warned = False
+        self._group_counts: dict[Optimizer, int] = {}
         self._seen: set[str | None] = set()  # closures
         self.filler: int | None = None  # its place in the window
         self._ballots: list[Ballot] = []
@@ -84,6 +85,10 @@ class Reduction:
         self._session.recorder.passed = []
         if self._sharding is not None:
             self._sharding.path = 0
+            for each in optimizers:  # a new group may come from a list that was taken early
+                if self._group_counts.get(each) != len(each.param_groups):
+                    self._group_counts[each] = len(each.param_groups)
+                    self._sharding.hand_over([each])
 
     def backward(
         self,
