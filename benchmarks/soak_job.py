@@ -82,7 +82,7 @@ class Job:
         os.chdir(self.scratch)
         log = os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         os.dup2(log, 1), os.dup2(log, 2)
-        sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
+        sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
         faulthandler.enable(log)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         # Torch's workers hang for good if they cannot make their socket, so that is spared.
