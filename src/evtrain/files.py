@@ -1,6 +1,11 @@
-"""Files in a run's folder: logs that grow a batch at a time, and the lock."""
+"""Files in a run's folder: logs that grow a batch at a time, whole files, and the lock."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 LOCK = ".lock"
 _MAX_BUFFER_BYTES = 1 << 20
@@ -16,6 +21,27 @@ def is_in_use(log_dir: Path) -> bool:
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return False
+
+
+def remove_if_possible(path: Path) -> None:
+    """For tidying up, which must not add an error of its own on a disk that has gone bad."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
+    """Afterwards `path` is whole, or is as it was. A failure leaves no other file."""
+    staged = path.with_name(f".{path.name}.partial")
+    remove_if_possible(staged)  # a kill may have left it
+    try:
+        with open(staged, "xb", opener=partial(os.open, mode=mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        staged.replace(path)
+    finally:
+        remove_if_possible(staged)
 
 
 class AppendFile:

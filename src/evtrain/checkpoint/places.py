@@ -19,6 +19,7 @@ from typing import Any
 from upath import UPath
 
 from evtrain.errors import CheckpointError, ConfigurationError, EvtrainError, describe
+from evtrain.files import remove_if_possible
 
 logger = logging.getLogger("evtrain")
 
@@ -109,11 +110,13 @@ def check_writable(directory: Path, check_seen: Callable[[Path], object]) -> Non
     with reaching(directory):
         _make(directory)
         probe = directory / f".probe-{uuid.uuid4().hex[:8]}"
-        probe.write_bytes(b"evtrain")
         try:
+            probe.write_bytes(b"evtrain")
             check_seen(probe)
-        finally:
-            probe.unlink()
+        except BaseException:
+            remove_if_possible(probe)
+            raise
+        probe.unlink()
 
 
 def _make(folder: Path) -> None:

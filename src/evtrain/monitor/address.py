@@ -1,16 +1,15 @@
 """Where a monitor listens, and the token that opens it."""
 
 import ipaddress
-import os
 import secrets
 import socket
-import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
 from pydantic import BaseModel, Field, HttpUrl, ValidationError
 
 from evtrain.errors import ConfigurationError, MonitorError, require
+from evtrain.files import replacing
 
 ADDRESS_FILE = "monitor.json"
 
@@ -37,10 +36,9 @@ class Address(BaseModel):
 
     def write(self, folder: Path) -> Path:
         """To a file that only its owner can read, from its first byte on."""
-        descriptor, staged = tempfile.mkstemp(dir=folder, prefix=f".{ADDRESS_FILE}")
-        with os.fdopen(descriptor, "w") as file:
-            file.write(self.model_dump_json())
-        return Path(staged).replace(folder / ADDRESS_FILE)
+        with replacing(folder / ADDRESS_FILE, mode=0o600) as file:
+            file.write(self.model_dump_json().encode())
+        return folder / ADDRESS_FILE
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:

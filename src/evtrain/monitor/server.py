@@ -18,6 +18,7 @@ from evtrain.bus.delivery import Delivery
 from evtrain.bus.routes import on
 from evtrain.bus.subscriber import Service, Subscription
 from evtrain.errors import ConfigurationError, SubscriberError
+from evtrain.files import remove_if_possible
 from evtrain.journal.writer import Journal
 from evtrain.launch import own_rank
 from evtrain.monitor.address import Address, listen
@@ -93,7 +94,7 @@ class MonitorServer(Service):
             self.address.passing_journal, file = isinstance(journal, _PassingJournal), None
             if log_dir := delivery.announced.get("log_dir"):
                 file = self.address.write(Path(log_dir))
-                undo.callback(file.unlink, missing_ok=True)
+                undo.callback(remove_if_possible, file)
             child = self._child = Child(
                 "evtrain.monitor.process",
                 delivery.bus,
