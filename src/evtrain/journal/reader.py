@@ -1,13 +1,11 @@
 """Reading a journal, also while it grows, without the steps that were rolled back."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from pydantic_core import from_json
+from typing import NamedTuple
 
 from evtrain import events
 from evtrain.errors import JournalError
-from evtrain.journal.segments import FOLDER, Origin, Segment, fields_of, listing
+from evtrain.journal.segments import FOLDER, Origin, Segment, Stamp, fields_of, listing
 
 _CHUNK_BYTES = 1 << 16  # larger batches outlive young collections and set off full ones
 
@@ -32,9 +30,9 @@ class Record(NamedTuple):
         return events.read_event(self.type, self.line)
 
 
-def _is_undone(fields: dict[str, Any], origin: Origin) -> bool:
-    name, batches = fields["type"], fields["iter"]
-    if batches <= origin.iter and fields["seq"] <= origin.seq:
+def _is_undone(stamp: Stamp, origin: Origin) -> bool:
+    name, batches = stamp.type, stamp.iter
+    if batches <= origin.iter and stamp.seq <= origin.seq:
         return False
     is_the_origins_own = name == "checkpoint_saved" and batches == origin.iter
     return name not in _NEVER_UNDONE and not is_the_origins_own
@@ -56,6 +54,7 @@ class Reader:
         self.position = since  # no record up to this `seq` is still to come
         self.ended = False  # whether the last line read is an `AfterRun`
         self.new_fits = 0  # those that began after the reader was made
+        self._last_seq = 0
         self._folder = log_dir / FOLDER
         self._ahead: list[tuple[Segment, Origin | None]] = []  # the next one last
         origin = None
@@ -116,16 +115,19 @@ class Reader:
             if not (line := line.strip()):
                 continue
             try:
-                fields = from_json(line)
-                name, seq = fields["type"], fields["seq"]
-                self.ended = name == "after_run"
-                if seq > self.position:
-                    self.position = seq
-                    if origin is None or not _is_undone(fields, origin):
-                        records.append(Record(name, seq, line))
-            except (ValueError, KeyError, TypeError):
-                raise JournalError(
-                    f"Line {self._line_number} of {self._segment} is not an event: {line[:60]!r}. "
-                    "Remove that line to read the rest."
-                ) from None
+                stamp: Stamp = Stamp.__pydantic_validator__.validate_json(line)
+            except ValueError:
+                raise self._damage(f"is not an event: {line[:60]!r}. Remove that line") from None
+            if (seq := stamp.seq) <= self._last_seq:  # or one wrong digit could hide all the rest
+                raise self._damage(
+                    f"has seq {seq}, and the event before it {self._last_seq}. Remove the wrong one"
+                )
+            self._last_seq, self.ended = seq, stamp.type == "after_run"
+            if seq > self.position:
+                self.position = seq
+                if origin is None or not _is_undone(stamp, origin):
+                    records.append(Record(stamp.type, seq, line))
         return records
+
+    def _damage(self, what: str) -> JournalError:
+        return JournalError(f"Line {self._line_number} of {self._segment} {what} to read the rest.")

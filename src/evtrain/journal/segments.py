@@ -13,10 +13,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from evtrain.errors import JournalError, describe
+from evtrain.files import replacing
 
 FORMAT_VERSION = 1
 FOLDER = "journal"
 _MAX_HEADER_BYTES = 4096
+_NAME = re.compile(r"((?:[1-9]\d*)?\d{6})\.jsonl(?:\.gz)?", re.ASCII)
 
 
 class Origin(BaseModel):
@@ -34,6 +36,18 @@ class Header(BaseModel):
     verb: str
     after_seq: int
     origin: Origin | None = None
+
+
+class Stamp(BaseModel):
+    """What every event's line has. With this much, it can be read as an `UnknownEvent`."""
+
+    type: str
+    seq: int
+    time: float = 0.0
+    rank: int = 0
+    epoch: int = 0
+    iter: int = 0
+    step: int = 0
 
 
 def fields_of(line: bytes) -> dict[str, Any] | None:
@@ -100,17 +114,13 @@ class Segment:
             raise JournalError(f"{self} does not begin with a journal's header.") from None
 
     def compress(self) -> None:
-        staged = self._packed.with_name(f".{self._packed.name}")
-        with staged.open("wb") as file:
+        with replacing(self._packed) as file:
             file.write(gzip.compress(self.path.read_bytes(), compresslevel=1))
-            file.flush()
-            os.fsync(file.fileno())
-        staged.replace(self._packed)
         self.path.unlink()
 
 
 def listing(folder: Path) -> Iterator[Segment]:
     """The newest first."""
-    names = "\n".join(os.listdir(folder)) if folder.is_dir() else ""  # noqa: PTH208
-    numbers = set(map(int, re.findall(r"^(\d{6,})\.jsonl(?:\.gz)?$", names, re.MULTILINE)))
+    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208
+    numbers = {int(match[1]) for match in map(_NAME.fullmatch, names) if match}
     return (Segment(folder, number) for number in sorted(numbers, reverse=True))

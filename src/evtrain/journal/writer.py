@@ -9,11 +9,22 @@ from evtrain.bus.subscriber import BUILT_IN_PATIENCE_S, Subscriber
 from evtrain.errors import JournalError
 from evtrain.events import UNRECORDED, Event, to_json
 from evtrain.files import AppendFile
-from evtrain.journal.segments import FOLDER, Header, Origin, Segment, fields_of, listing
+from evtrain.journal.segments import FOLDER, Header, Origin, Segment, Stamp, listing
 
 SEGMENT_BYTES = 4 << 20
 # A killed process may have shown events that it never wrote. Their numbers are not used again.
 _SEQ_GAP_AFTER_A_KILL = 1_000_000
+
+
+class _Last(Stamp):
+    status: Any = None  # of an `AfterRun`
+
+
+def _last_event(segment: Segment) -> _Last | None:
+    for line in reversed(segment.read().split(b"\n")):
+        with contextlib.suppress(ValueError):  # torn, damaged, or the header
+            return _Last.model_validate_json(line)
+    return None
 
 
 class Journal(Subscriber):
@@ -27,12 +38,14 @@ class Journal(Subscriber):
         self.seq = 0  # the highest that has been used
         self._verb = verb
         self._number = 0
-        self._last_fit: dict[str, Any] = {}  # its last line
+        self._last_fit: _Last | None = None
         self._uncompressed: list[Segment] = []
         try:
             self._look_back()
-        except JournalError as error:
-            raise JournalError(f"{error} To run here, move it away or set journal=False.") from None
+        except (JournalError, OSError) as error:
+            raise JournalError(
+                f"{str(error).removesuffix('.')}. To run here, move it away or set journal=False."
+            ) from None
 
     def _look_back(self) -> None:
         for segment in listing(self.log_dir / FOLDER):
@@ -40,10 +53,9 @@ class Journal(Subscriber):
             self._uncompressed += [segment] if segment.path.exists() else []
             if (header := segment.header()) is None or (self.seq and header.verb != "fit"):
                 continue
-            lines = reversed(segment.read().splitlines())
-            last = next(filter(None, map(fields_of, lines)))  # the header, at worst
-            gap = 0 if last.get("type") == "after_run" else _SEQ_GAP_AFTER_A_KILL
-            self.seq = self.seq or last.get("seq", header.after_seq) + gap
+            last = _last_event(segment)
+            gap = 0 if last and last.type == "after_run" else _SEQ_GAP_AFTER_A_KILL
+            self.seq = self.seq or (last.seq if last else header.after_seq) + gap
             if header.verb == "fit" or self._verb != "fit":
                 self._last_fit = last
                 return
@@ -52,7 +64,9 @@ class Journal(Subscriber):
         """After its verb: write what a full disk held back, unless another has gone on since."""
         if self.is_behind and not Segment(self.log_dir / FOLDER, self._number + 1).exists():
             with contextlib.suppress(OSError):
-                self._file.flush()
+                # If not even the file could be made, another may have taken its number.
+                if self._file.written or not (self._segment.exists() and self._segment.read(0, 1)):
+                    self._file.flush()
 
     @property
     def is_behind(self) -> bool:
@@ -62,9 +76,9 @@ class Journal(Subscriber):
     def origin(self, epoch: int, iter: int, seq: int) -> Origin:
         """For a fit that goes on from these counters, which stood at `seq`."""
         last = self._last_fit
-        stood_there = (last.get("epoch"), last.get("iter")) == (epoch, iter)
-        if stood_there and last.get("type") == "after_run" and last.get("status") != "failed":
-            seq = last["seq"]  # what followed its final save is not done again
+        has_ended = last and last.type == "after_run" and last.status != "failed"
+        if last and has_ended and (last.epoch, last.iter) == (epoch, iter):
+            seq = last.seq  # what followed its final save is not done again
         return Origin(iter=iter, seq=seq if iter else 0)
 
     def begin(self, seq: int, origin: Origin | None = None) -> None:
