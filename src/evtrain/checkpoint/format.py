@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from evtrain.checkpoint import codec
 from evtrain.checkpoint.places import MANIFEST, MODEL, STATE, is_data_file, is_local
@@ -48,11 +49,11 @@ class Manifest(BaseModel):
     format: Literal["evtrain"] = "evtrain"
     format_version: int = FORMAT_VERSION
     run_id: str = ""
-    epoch: int
-    iter: int
-    step: int
-    world_size: int = 1
-    seq: int = 0  # of the last event before the snapshot
+    epoch: NonNegativeInt
+    iter: NonNegativeInt
+    step: NonNegativeInt
+    world_size: PositiveInt = 1
+    seq: NonNegativeInt = 0  # of the last event before the snapshot
     metrics: dict[str, Float]
     score: Score | None = None
     permanent: bool = False
@@ -156,6 +157,7 @@ class Saved:
             raise _damage(path, f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES >> 20} MB")
         try:
             fields = json.loads(text)
+            checksum = _checksum(fields) if isinstance(fields, dict) else None
         except (ValueError, RecursionError) as error:
             raise _damage(path, f"{MANIFEST} is not JSON ({error})") from None
         if not isinstance(fields, dict) or fields.get("format") != "evtrain":
@@ -169,14 +171,19 @@ class Saved:
                 f"{path} has the newer format version {version}, and this evtrain reads up to "
                 f"{FORMAT_VERSION}. Upgrade evtrain."
             )
-        with contextlib.suppress(ValidationError):
-            if fields.get("sha256") == _checksum(fields):
-                manifest = Manifest.model_validate(fields)
-                if {MODEL, STATE} <= manifest.files.keys() and all(
-                    map(is_data_file, manifest.files)
-                ):
-                    return cls(path, manifest)
-        raise _damage(path, f"{MANIFEST} does not match its checksum")
+        if fields.get("sha256") != checksum:
+            raise _damage(path, f"{MANIFEST} does not match its checksum")
+        try:
+            manifest = Manifest.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"]))
+            raise _damage(path, f"{MANIFEST} has a wrong {field}: {first['msg']}") from None
+        for name in itertools.filterfalse(is_data_file, manifest.files):
+            raise _damage(path, f"{MANIFEST} lists {name!r}, which is no file of a checkpoint")
+        if not {MODEL, STATE} <= manifest.files.keys():
+            raise _damage(path, f"{MANIFEST} does not list {MODEL} and {STATE}")
+        return cls(path, manifest)
 
     @contextlib.contextmanager
     def _verified(self, name: str) -> Iterator[IO[bytes]]:
