@@ -1,5 +1,6 @@
 """Hydra's `defaults` list: other files, or one option from a folder of them."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -97,7 +98,8 @@ class Composer:
     def _file(self, folder: Path, option: Any, here: Path, is_optional: bool) -> Path | None:
         option = re.sub(r"\$\{(.*?)\}", lambda key: str(self.groups.get(key[1])), str(option))
         names = (folder / f"{option}{suffix}" for suffix in ("", *sources.SUFFIXES))
-        found = next((each.resolve() for each in names if each.is_file()), None)
+        # `Path.is_file` raises for a name that is too long.
+        found = next((each.resolve() for each in names if os.path.isfile(each)), None)  # noqa: PTH113
         if found or is_optional or option in ("None", "null"):
             return found
         known = [each.stem for each in folder.glob("*") if each.suffix in sources.SUFFIXES]

@@ -19,6 +19,7 @@ from evtrain.config.nodes import (
 )
 from evtrain.config.references import References, is_reference
 from evtrain.errors import ConfigurationError, suggest
+from evtrain.values import MAX_NESTING
 
 
 class Override(NamedTuple):
@@ -64,6 +65,8 @@ def apply(config: DictConfig, override: Override) -> Node | None:
             "It is a Python variable whose value has been used already. Override the keys that "
             f'got it, or write "${{{override.key}}}" in their place.'
         )
+    if len(override.parts) > MAX_NESTING:
+        raise refusal(f"It is nested more than {MAX_NESTING} levels deep.")
     parent: Any = config
     for index, part in enumerate(override.parts):
         is_last = index == len(override.parts) - 1

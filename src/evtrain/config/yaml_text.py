@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from omegaconf._yaml import get_yaml_loader
 
-from evtrain.errors import ConfigurationError
+from evtrain.errors import ConfigurationError, describe
 from evtrain.values import MAX_NESTING
 
 MAX_NODES = 50_000  # with aliases expanded
@@ -81,6 +81,10 @@ def parse(text: str, source: str) -> Any:
         if isinstance(error, ConfigurationError):
             raise
         raise ConfigurationError(f"{source}: {' '.join(str(error).split())}") from None
+    except (LookupError, AttributeError, TypeError) as error:  # PyYAML trusts a tag
+        raise ConfigurationError(
+            f"{source}: a value does not fit the !!tag before it. {describe(error)}"
+        ) from None
 
 
 def dump(content: Any) -> str:
