@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from evtrain.errors import ConfigurationError
-from evtrain.values import Message
+from evtrain.values import Message, plain
 
 
 class Command(Message):
@@ -15,7 +15,7 @@ class Command(Message):
 class Stop(Command):
     """End the run with the status "stopped". A fit saves a checkpoint first."""
 
-    reason: str = ""
+    reason: Annotated[str, AfterValidator(plain)] = ""  # JSON cannot hold a path's stray bytes
 
 
 class Pause(Command):

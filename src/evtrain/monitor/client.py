@@ -5,15 +5,15 @@ import math
 import os
 import time
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import anyio
 import anyio.to_thread
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from evtrain.bus.stream import Resumable
 from evtrain.commands import Command, Outcome, check_command
@@ -27,6 +27,8 @@ from evtrain.monitor.status import ERROR_FRAME, RunStatus
 
 if TYPE_CHECKING:
     import httpx2
+
+T = TypeVar("T", bound=BaseModel)
 
 _POLL_S = 0.02
 _RETRY_S = 0.1
@@ -84,10 +86,10 @@ class Connection:
     async def send(self, command: Command) -> Outcome:
         """It is sent once, and never again after a lost connection."""
         body = check_command(command).model_dump_json()
-        return Outcome.model_validate_json(await self._ask("POST", "/commands", body))
+        return await self._ask(Outcome, "POST", "/commands", body)
 
     async def status(self) -> RunStatus:
-        return RunStatus.model_validate_json(await self._ask("GET", "/status"))
+        return await self._ask(RunStatus, "GET", "/status")
 
     async def _typed(self, selection: Selection, since: int) -> AsyncGenerator[Event]:
         async with aclosing(self.records(since, selection.built_in_names())) as batches:
@@ -132,7 +134,7 @@ class Connection:
                 f"Cannot read {run / ADDRESS_FILE}: {type(error).__name__}."
             ) from None
 
-    async def _ask(self, method: str, route: str, body: str | None = None) -> bytes:
+    async def _ask(self, shape: type[T], method: str, route: str, body: str | None = None) -> T:
         if isinstance(self._run, Path):  # a verb that has just begun is about to write it
             with anyio.move_on_after(_BEGINNING_S):
                 while is_in_use(self._run) and not (self._run / ADDRESS_FILE).exists():  # noqa: ASYNC110
@@ -148,7 +150,8 @@ class Connection:
                 raise MonitorError(f"No answer from {address.url}. {describe(error)}") from None
         if not response.is_success:
             raise MonitorError(_complaint(address, response))
-        return response.content
+        with _expecting_a_monitor(address):
+            return shape.model_validate_json(response.content)
 
 
 async def _from_folder(
@@ -186,10 +189,11 @@ async def _from_server(
                     if response.status_code == 200:
                         streaming = True
                         async for frame in httpx2.EventSource(response, max_event_size=None):
-                            if frame.event == ERROR_FRAME:
-                                raise MonitorError(json.loads(frame.data))
+                            with _expecting_a_monitor(address):
+                                if frame.event == ERROR_FRAME:
+                                    raise MonitorError(json.loads(frame.data))
+                                since, last = int(frame.id), frame.event
                             patience.renew()
-                            since, last = int(frame.id), frame.event
                             yield [Record(last, since, frame.data.encode())]
                         if last == "after_run":
                             return
@@ -220,9 +224,19 @@ def _http(address: Address, silence_s: float | None) -> "httpx2.AsyncClient":
     )
 
 
+@contextmanager
+def _expecting_a_monitor(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        raise MonitorError(f"{address.url} answers, but not as an evtrain monitor does.") from None
+
+
 def _complaint(address: Address, response: "httpx2.Response") -> str:
-    is_ours = response.headers.get("content-type") == "application/json"
-    reason: Any = response.json().get("error") if is_ours else response.reason_phrase
+    try:
+        reason = response.json()["error"]
+    except (ValueError, LookupError, TypeError):  # a proxy's answer, or another program's
+        reason = response.reason_phrase
     return f"{address.url} answers {response.status_code}: {reason}"
 
 
