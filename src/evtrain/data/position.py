@@ -98,7 +98,8 @@ class Position:
 
     def park(self, done: int) -> None:
         """At the end of a fit. The pass stays open for the next, unless it may own workers."""
-        has_workers = bool(multiprocessing.active_children())
+        own = getattr(self._feed.source, "num_workers", 0)  # a signal may have killed them
+        has_workers = bool(own or multiprocessing.active_children())
         try:
             if has_workers or self._is_ahead(done):
                 self._pending = self.state_dict(done)
