@@ -42,8 +42,8 @@ class Soak:
         scratch, folder = self._root / f"scratch-{number}", self._root / "disk" / f"job-{number}"
         scratch.mkdir(), folder.mkdir(parents=True)
         options = self._options
-        seed, times = f"{options.seed}/{number}", (options.patience, options.lifetime)
-        job = Job(seed, options.steps, scratch, folder, self._disk, *times, self.counts)
+        seed = f"{options.seed}/{number}"
+        job = Job(seed, options.steps, scratch, folder, self._disk, options.patience, self.counts)
         self._excused, weights = set(), None
         try:
             quiet = self._watch(job, Job.train_quietly)
@@ -109,7 +109,6 @@ def parse(arguments=None):
     parser.add_argument("--seed", type=int, default=0, help="of the draws; timing varies")
     parser.add_argument("--steps", type=int, default=600, help="of each job")
     parser.add_argument("--patience", type=float, default=60, help="seconds, before a verdict")
-    parser.add_argument("--lifetime", type=float, default=1.5, help="a fit's mean seconds")
     return parser.parse_args(arguments)
 
 

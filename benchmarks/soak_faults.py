@@ -27,6 +27,7 @@ FAULTS = (
     *(f"{kind} subscriber {habit}" for kind in KINDS for habit in HABITS),
     *(VANISHING, *COMMANDS, *ENDINGS),
 )
+MONITOR_START_S = 30
 
 released = threading.Event()  # lets hanging threads go, once their fit has been through it
 
@@ -34,13 +35,13 @@ released = threading.Event()  # lets hanging threads go, once their fit has been
 class Troublemaker(ev.Subscriber):
     """Notes each event in a file, where its own death cannot lose it, and then misbehaves."""
 
-    def __init__(self, fault, chance):
+    def __init__(self, fault, misbehaves_at, chance):
         kind, _, habit = fault.split()
         self.fault, self.habit = fault, habit
         self.process, self.capacity = kind == "process", chance.choice([1, 8, 4096])
         # One that blocks and never returns holds the loop for good, as it is meant to.
         self.overflow = chance.choice(["spill", "drop_oldest", "block"][: 2 + (habit != "hangs")])
-        self.misbehaved_at = chance.randrange(1, 12)
+        self.misbehaves_at = misbehaves_at  # and at its multiples, in a count of events
         self._count, self._notes = 0, Path(f"{kind}.notes").absolute()
         self._notes.write_text("")
 
@@ -52,7 +53,7 @@ class Troublemaker(ev.Subscriber):
     def take(self, event):
         """Returns for how long to wait."""
         self._count += 1
-        habit = self.habit if self._count % self.misbehaved_at == 0 else None
+        habit = self.habit if self._count % self.misbehaves_at == 0 else None
         with self._notes.open("a") as file:
             print(event.seq, habit in ("raises", "dies"), file=file)
         if habit == "raises":
@@ -61,7 +62,7 @@ class Troublemaker(ev.Subscriber):
             if self.process:
                 os.kill(os.getpid(), signal.SIGKILL)
             sys.exit("The soak's subscriber dies.")
-        return {"lags": 0.003 * self.misbehaved_at, "hangs": 1e6}.get(habit, 0)
+        return {"lags": 0.003 * self.misbehaves_at, "hangs": 1e6}.get(habit, 0)
 
 
 class InThread(Troublemaker):
@@ -90,18 +91,18 @@ def troublemakers(counts, chance):
     for kind, cls in zip(KINDS, (InThread, OnLoop, InProcess), strict=True):
         fault = pick([each for each in FAULTS if each.startswith(kind)], counts, chance)
         if chance.random() < (0.4 if kind == "process" else 0.9) or not counts[fault]:
-            makers.append(cls(fault, chance))
+            makers.append(cls(fault, chance.randrange(1, 12) if counts[fault] else 2, chance))
     return makers
 
 
 class Chaos(contextlib.ExitStack):
     """Threads that meddle with a fit between `start` and `stop`, and one that ends it."""
 
-    def __init__(self, trainer, server, disk, ending, chance, count, lifetime_s):
+    def __init__(self, trainer, server, disk, ending, chance, count, is_due):
         super().__init__()
         self.tickets, self.streams, self.injected = [], [], set()
         self._trainer, self._server, self._disk, self._count = trainer, server, disk, count
-        self._chance, self._ending, self._lifetime_s = chance, ending, lifetime_s
+        self._chance, self._ending, self._is_due = chance, ending, is_due
         self._over, self._disk_lock, self._threads = threading.Event(), threading.Lock(), []
         self._actions = [self._pause, self._save, self._validate]
         self._actions += [self._vanish] * 3 if server else []
@@ -117,6 +118,14 @@ class Chaos(contextlib.ExitStack):
             chance = random.Random(self._chance.random())
             self._threads.append(threading.Thread(target=work, args=[chance], name="soak"))
             self._threads[-1].start()
+        if self._server:  # or a short fit would be over before its monitor is up
+            with contextlib.suppress(OSError), self._connect(MONITOR_START_S) as client:
+                client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+                client.recv(1)
+
+    def _connect(self, timeout_s):
+        url = urlsplit(self._server.url)
+        return socket.create_connection((url.hostname, url.port), timeout_s)
 
     def stop(self):
         self._over.set()
@@ -139,8 +148,9 @@ class Chaos(contextlib.ExitStack):
             action(chance)
 
     def _end(self, chance):
-        if self._over.wait(chance.expovariate(1 / self._lifetime_s)):
-            return
+        while not self._is_due():
+            if self._over.wait(chance.expovariate(100)):
+                return
         if self._ending in DISK_FAULTS:
             self.enter_context(self._spoilt_disk(self._ending))  # until the fit has returned
         elif self._ending == "Stop":
@@ -184,11 +194,9 @@ class Chaos(contextlib.ExitStack):
             f"{route} HTTP/1.1\r\nHost: soak\r\nAuthorization: Bearer {self._server.token}\r\n"
             f"Content-Length: {len(body)}\r\n\r\n{body}"
         ).encode()
-        url, answer = urlsplit(self._server.url), b""
-        with (
-            contextlib.suppress(OSError),  # the monitor may not be up yet, or any more
-            socket.create_connection((url.hostname, url.port), chance.uniform(0.01, 0.3)) as client,
-        ):
+        answer = b""
+        # The monitor may not be up yet, or any more.
+        with contextlib.suppress(OSError), self._connect(chance.uniform(0.01, 0.3)) as client:
             self._note(VANISHING)
             if chance.random() < 0.5:  # a reset in place of a goodbye
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

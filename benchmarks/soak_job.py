@@ -31,6 +31,7 @@ from torch.utils.data import DataLoader
 import evtrain as ev
 import evtrain.trainer
 
+BATCHES_A_FIT = 60  # on average, before something ends it
 STEP_S = 0.002  # as if a device were at work, which leaves the faults time to arrive
 
 
@@ -42,7 +43,6 @@ class Job:
     folder: Path  # for the trainer's, on `disk` if there is one
     disk: Disk | None
     patience_s: float
-    lifetime_s: float  # of a fit, on average
     counts: Counter
 
     @property
@@ -146,8 +146,19 @@ class Job:
         )
         endings = [each for each in faults.ENDINGS if self.disk or each not in faults.DISK_FAULTS]
         ending = faults.pick(endings, self.counts, chance)
+        lifetime = int(chance.expovariate(1 / (BATCHES_A_FIT if self.counts[ending] else 5)))
+
+        def is_due():
+            return sum(type(event) is ev.AfterTrainIter for event in published) >= lifetime
+
         chaos = faults.Chaos(
-            trainer, server, self.disk, ending, chance, self._count, self.lifetime_s
+            trainer,
+            server,
+            self.disk,
+            ending,
+            chance,
+            self._count,
+            is_due,
         )
         # Between these two, a signal is the trainer's to handle.
         added = [
@@ -188,7 +199,7 @@ class Job:
         for maker in makers:
             stats = statistics[type(maker).__name__]
             checks.check_subscriber(maker, stats, [event.seq for event in published])
-            self._count(maker.fault, len(maker.notes()) >= maker.misbehaved_at)
+            self._count(maker.fault, len(maker.notes()) >= maker.misbehaves_at)
             for fate in ("delivered", "failed", "dropped"):
                 self._count(f"events {fate}", getattr(stats, fate))
         lost = checks.check_journal_of_fit(self.log_dir, statistics["Journal"], published)
