@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import uuid
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -32,8 +33,7 @@ def remove_if_possible(path: Path) -> None:
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """Afterwards `path` is whole, or is as it was. A failure leaves no other file."""
-    staged = path.with_name(f".{path.name}.partial")
-    remove_if_possible(staged)  # a kill may have left it
+    staged = path.with_name(f".{path.name}-{uuid.uuid4().hex[:8]}.partial")  # ranks may race
     try:
         with open(staged, "xb", opener=partial(os.open, mode=mode)) as file:
             yield file
