@@ -39,3 +39,13 @@ def test_a_monitor_that_cannot_remove_its_address_ends_quietly():
     address = Path("run/monitor.json")
     at_step(trainer, 1, lambda: (address.unlink(), address.mkdir()))  # not even root unlinks it
     assert trainer.fit(ones(1)).subscribers["MonitorServer"].error is None
+
+
+def test_a_fit_on_a_full_disk_keeps_the_hyperparameters_that_were_written():
+    def fit():
+        return quiet(logger=True, log_dir="run", hparams={"width": 8}).fit(ones(1))
+
+    fit()
+    with full_disk():
+        assert "File too large" in fit().subscribers["TensorBoardLogger"].error
+    assert Path("run/hparams.yaml").read_text() == "width: 8\n"

@@ -30,7 +30,7 @@ from evtrain.config.saving import Renderer, text_of
 from evtrain.device.rng import seed_everything
 from evtrain.errors import ConfigurationError, closest
 from evtrain.events import BeforeRun
-from evtrain.files import LOCK
+from evtrain.files import LOCK, replacing
 from evtrain.loop.settings import Settings
 from evtrain.trainer import Trainer
 from evtrain.values import plain
@@ -222,7 +222,8 @@ class Experiment:
                 return
             earlier = (path.with_name(f"config.{number}.yaml") for number in itertools.count(1))
             path.rename(next(each for each in earlier if not each.exists()))
-        path.write_text(text, "utf-8")
+        with replacing(path) as file:
+            file.write(text.encode())
 
 
 def _section(config: Node, name: str) -> dict[Any, Node]:

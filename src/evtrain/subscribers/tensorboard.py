@@ -14,6 +14,7 @@ import yaml
 
 from evtrain import events
 from evtrain.errors import ConfigurationError
+from evtrain.files import replacing
 from evtrain.subscribers import summaries
 from evtrain.subscribers.event_file import EventFile
 from evtrain.subscribers.tracker import Tracker
@@ -204,7 +205,8 @@ class TensorBoardLogger(Tracker):
         if changed or not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             text = yaml.safe_dump(merged, sort_keys=False, allow_unicode=True)
-            path.write_text(text, encoding="utf-8")
+            with replacing(path) as file:
+                file.write(text.encode())
 
     def _write_hparams(self) -> None:
         # As late as can be, because TensorBoard reads only a run's first such summary.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from evtrain import events
+from evtrain.files import replacing
 from evtrain.subscribers.trackers.batching import BatchingTracker
 
 logger = logging.getLogger("evtrain")
@@ -60,6 +61,7 @@ class ServiceTracker(BatchingTracker):
             self._untrained_id = self.run_id
         if path:
             try:
-                path.write_text(f"{self.run_id}\n", "utf-8")
+                with replacing(path) as file:
+                    file.write(f"{self.run_id}\n".encode())
             except OSError as error:  # trying again would make another run
                 logger.warning("A resume will not find the run %s: %s", self.run_id, error)
