@@ -96,13 +96,19 @@ def read_event(name: str, line: str | bytes, must_fit: bool = False) -> Event:
 
 def parse_event(data: str | bytes | Mapping[str, Any]) -> Event:
     """The typed event for its JSON text, or for that text once decoded."""
-    fields = data if isinstance(data, Mapping) else json.loads(data)
+    try:
+        fields = data if isinstance(data, Mapping) else json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ConfigurationError(f"The event is not JSON: {error}.") from None
     name = fields.get("type") if isinstance(fields, Mapping) else None
     if not isinstance(name, str) or name not in _types:
         raise ConfigurationError(f"There is no event of type {name!r}. {suggest(name, _types)}")
-    if isinstance(data, Mapping):
-        return _types[name].model_validate(dict(data))
-    return _types[name].model_validate_json(data)
+    try:
+        if isinstance(data, Mapping):
+            return _types[name].model_validate(dict(data))
+        return _types[name].model_validate_json(data)
+    except ValidationError as error:
+        raise ConfigurationError(f"The event {name} does not fit its class. {error}") from None
 
 
 class UnknownEvent(Event):

@@ -1,6 +1,7 @@
 """Whatever is posted as a command, it is applied as sent or is refused with the reason."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -69,6 +70,16 @@ def test_any_body_is_applied_as_sent_or_refused_and_the_run_goes_on(server):
 @given(commands)
 def test_a_command_survives_json(command):
     assert ev.parse_event(ev.CommandApplied(command=command).model_dump_json()).command == command
+
+
+@given(commands.map(lambda each: ev.CommandApplied(command=each)).flatmap(spoilt))
+def test_a_spoilt_event_is_parsed_or_refused_clearly(text):
+    try:
+        event = ev.parse_event(text)
+    except ev.ConfigurationError as error:
+        assert re.search("not JSON|no event of type|does not fit", str(error))  # noqa: PT017
+    else:
+        assert event.type == json.loads(text)["type"]
 
 
 def test_a_reason_with_a_paths_stray_bytes_reaches_the_journal():
