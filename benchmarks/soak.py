@@ -59,7 +59,7 @@ class Soak:
         shutil.rmtree(scratch), shutil.rmtree(folder)
 
     def _watch(self, job, work, *arguments):
-        """The final weights' digest, or `None` if the process was killed on purpose."""
+        """The final weights' digest, or `None` if the process was ended on purpose."""
         context, kills = multiprocessing.get_context("fork"), self.counts["SIGKILL"]
         line, theirs = context.Pipe(duplex=False)
         process = context.Process(target=job.live, args=(work, theirs, *arguments))

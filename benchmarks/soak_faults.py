@@ -20,7 +20,9 @@ import evtrain as ev
 WATCHED = ev.AfterTrainIter, ev.AfterValIter, ev.AfterTrainEpoch, ev.CommandApplied
 KINDS, HABITS = ("thread", "async", "process"), ("raises", "dies", "lags", "hangs")
 DISK_FAULTS = "full disk", "read-only folder"
-ENDINGS = "Stop", "SIGTERM", DISK_FAULTS[0], "SIGINT", DISK_FAULTS[1], "SIGUSR1", "SIGKILL"
+HURRY = "second Ctrl-C"
+EXITS = HURRY, "SIGKILL"  # the process ends, with no account of its fit
+ENDINGS = "Stop", "SIGTERM", "SIGINT", "SIGUSR1", *DISK_FAULTS, *EXITS
 COMMANDS = "Pause", "Resume", "Save", "Validate"
 VANISHING = "client vanishes"
 FAULTS = (
@@ -106,8 +108,8 @@ class Chaos(contextlib.ExitStack):
         self._over, self._disk_lock, self._threads = threading.Event(), threading.Lock(), []
         self._actions = [self._pause, self._save, self._validate]
         self._actions += [self._vanish] * 3 if server else []
-        # Nobody would be left to mend the disk after a kill.
-        if disk and ending != "SIGKILL" and chance.random() < 0.4:
+        # Nobody would be left to mend the disk, or to say what the journal has lost.
+        if disk and ending not in EXITS and chance.random() < 0.4:
             self._actions.append(self._spoil_disk_briefly)
         if ending in DISK_FAULTS and chance.random() < 0.25:
             self.enter_context(self._spoilt_disk(ending))  # the fit begins on it
@@ -155,6 +157,11 @@ class Chaos(contextlib.ExitStack):
             self.enter_context(self._spoilt_disk(self._ending))  # until the fit has returned
         elif self._ending == "Stop":
             self._send(ev.Stop())
+        elif self._ending == HURRY:
+            self._note(HURRY)
+            for _ in range(2):
+                time.sleep(chance.expovariate(50))
+                os.killpg(0, signal.SIGINT)
         else:
             self._note(self._ending)
             os.killpg(0, signal.Signals[self._ending])  # loader workers too, as a scheduler does

@@ -183,6 +183,9 @@ class Job:
             except BaseException as raised:
                 traceback.print_exception(error := raised)
             chaos.stop()
+        if faults.HURRY in chaos.injected:  # it leaves at once, as a script would
+            checks.check_ending(error, {"SIGINT"})
+            sys.exit()
         faults.released.set()
         for each in added:
             trainer.remove(each)
