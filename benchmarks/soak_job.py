@@ -98,8 +98,9 @@ class Job:
                 line.send(message)
 
         def tell_of_stray(what):
-            trace = traceback.format_exception(what.exc_value)
-            tell("violation", f"An exception went unhandled:\n{''.join(trace)}")
+            if what.exc_type is not KeyboardInterrupt:  # a second Ctrl-C may land in a `__del__`
+                trace = "".join(traceback.format_exception(what.exc_value))
+                tell("violation", f"An exception went unhandled:\n{trace}")
 
         self.tell, threading.excepthook, sys.unraisablehook = tell, tell_of_stray, tell_of_stray
         try:
