@@ -76,6 +76,10 @@ class Renderer:
         named = variables_named({each for each in values if isinstance(each, str) and "${" in each})
         self._hides_computed = bool(named)  # they could lead to one of those
         self._environment = Environment(notes_of(config).environment)
+        # All first: to resolve those just under the limit, before one over it, takes minutes.
+        for _, node in descendants(config):
+            if is_reference(node) and not node._value().endswith(MISSING):
+                self._references.survey(node)
         self.content = self._render(config)
 
     def _render(self, node: Node, is_target: bool = False) -> Any:
