@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, Unpack
@@ -84,8 +84,9 @@ class Result:
     log_dir: Path | None
     checkpoint: Path | None
     skipped_steps: int
-    subscribers: Mapping[str, SubscriberStats]
-    timing: Timing
+    # Left out of the repr, which a notebook shows after each fit.
+    subscribers: Mapping[str, SubscriberStats] = field(repr=False)
+    timing: Timing = field(repr=False)
 
     def summary(self) -> str:
         """Throughput, where the time went, and what would help."""
@@ -143,18 +144,22 @@ class Trainer:
 
     @property
     def hub(self) -> MessageHub:
+        """Scalar histories and the latest facts of the run."""
         return self._built_ins.hub
 
     @property
     def progress_bar(self) -> ProgressBar | None:
+        """The bar in use, unless it is switched off."""
         return self._built_ins.bar
 
     @property
     def logger(self) -> TensorBoardLogger | None:
+        """The TensorBoard logger in use, unless it is switched off."""
         return self._built_ins.logger
 
     @property
     def checkpoint(self) -> Checkpoint | None:
+        """The options for saving, and the best and last paths, unless saving is switched off."""
         return self._built_ins.checkpoint
 
     @property
@@ -209,10 +214,12 @@ class Trainer:
         return add
 
     def subscribe(self, subscriber: Subscriber) -> None:
+        """Add a subscriber, as `subscribers=` does."""
         if not self._built_ins.adopt(subscriber):
             self._bus.subscribe(Subscription.of(subscriber))
 
     def add_hook(self, hook: Hook | Checkpoint) -> None:
+        """Add a hook, to run after those that are there."""
         if not self._built_ins.adopt(hook):
             self._hooks.add(hook)
 
@@ -328,6 +335,7 @@ class Trainer:
         return self._call("validate", partial(self._plan_evaluation, "val", data), settings)
 
     async def avalidate(self, data: Any, **settings: Unpack[SettingsArguments]) -> dict[str, float]:
+        """`validate` on a thread of its own."""
         return await self._acall("validate", partial(self._plan_evaluation, "val", data), settings)
 
     def test(self, data: Any, **settings: Unpack[SettingsArguments]) -> dict[str, float]:
@@ -335,6 +343,7 @@ class Trainer:
         return self._call("test", partial(self._plan_evaluation, "test", data), settings)
 
     async def atest(self, data: Any, **settings: Unpack[SettingsArguments]) -> dict[str, float]:
+        """`test` on a thread of its own."""
         return await self._acall("test", partial(self._plan_evaluation, "test", data), settings)
 
     def predict(
@@ -346,6 +355,7 @@ class Trainer:
     async def apredict(
         self, data: Any, step: Step | None = None, **settings: Unpack[SettingsArguments]
     ) -> Any:
+        """`predict` on a thread of its own."""
         return await self._acall("predict", partial(plan_prediction, data, step), settings)
 
     def _plan_fit(self, train: Any, val: Any, session: Session) -> Callable[[], None]:
