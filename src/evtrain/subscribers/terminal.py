@@ -43,12 +43,16 @@ class _LineBar(_Bar):
             self._stream.flush()
 
 
+def _is_notebook(stream: object) -> bool:
+    return type(stream).__module__.startswith("ipykernel")
+
+
 def make_bar(description: str, nested: bool) -> Tqdm:
     """A bar on stderr. A `nested` one stands below another and goes when it is done."""
     stream = sys.stderr.stream if isinstance(sys.stderr, _AboveBars) else sys.stderr
     # `miniters=1`: without tqdm's monitor, a bar tuned to fast batches would freeze on slow ones.
     options: dict[str, Any] = {"desc": description, "leave": not nested, "miniters": 1}
-    if type(stream).__module__.startswith("ipykernel"):
+    if _is_notebook(stream):
         # A notebook follows carriage returns but cannot move up a line.
         return _Bar(file=io.StringIO() if nested else stream, position=0, ncols=100, **options)
     if stream is not None and stream.isatty():
@@ -110,6 +114,8 @@ class SharedTerminal:
             for name in ("stdout", "stderr")
             if isinstance(stream := getattr(sys, name), io.TextIOWrapper) and stream.isatty()
         }
+        if _is_notebook(sys.stderr):  # which shows stdout apart from the bars
+            self._wrappers["stderr"] = _AboveBars(sys.stderr)
         for name, wrapper in self._wrappers.items():
             swap_stream(name, wrapper.stream, wrapper)
 
