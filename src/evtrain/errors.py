@@ -2,6 +2,8 @@
 
 import difflib
 import importlib.util
+import shlex
+import sys
 from collections.abc import Iterable, Sequence
 
 
@@ -75,10 +77,20 @@ def inert(text: str) -> str:
 def require(feature: str, extra: str, *modules: str) -> None:
     """Refuse a feature whose optional libraries are missing."""
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        # The libraries are named, because an index may hold a stranger's package called evtrain.
+        command = [sys.executable, "-m", "pip", "install", *(_requirements(extra) or missing)]
         raise ConfigurationError(
-            f"{feature} needs {some(missing)}. Run `pip install 'evtrain[{extra}]'`, "
-            f"or `pip install '.[{extra}]'` in a checkout."
+            f"{feature} needs {some(missing)}, of the `{extra}` extra. Run: {shlex.join(command)}"
         )
+
+
+def _requirements(extra: str) -> list[str]:
+    """Nothing where evtrain runs from its source without being installed."""
+    from importlib import metadata  # slow to import, and every helper process loads this module
+
+    installed = next(iter(metadata.distributions(name="evtrain")), None)
+    lines = (line.partition(";") for line in (installed and installed.requires) or ())
+    return [name.strip() for name, _, marker in lines if marker.strip() == f"extra == '{extra}'"]
 
 
 def some(items: Sequence[str], shown: int = 5) -> str:
