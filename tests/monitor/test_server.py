@@ -278,7 +278,7 @@ def test_a_busy_port_is_refused_at_once_or_reported_in_a_later_verb(server):
 
 def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    with pytest.raises(ev.ConfigurationError, match=r"needs uvicorn.*evtrain\[monitor\]"):
+    with pytest.raises(ev.ConfigurationError, match=r"needs uvicorn.*pip install"):
         ev.MonitorServer()
 
 

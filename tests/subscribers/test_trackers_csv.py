@@ -178,5 +178,5 @@ def test_the_trackers_load_without_torch_or_their_libraries():
             except ev.ConfigurationError as error:
                 print(error)
     """)
-    assert "evtrain[mlflow]" in out
-    assert "evtrain[wandb]" in out
+    assert "`mlflow` extra" in out
+    assert "`wandb` extra" in out

@@ -18,7 +18,7 @@ from typing import Any
 
 from upath import UPath
 
-from evtrain.errors import CheckpointError, ConfigurationError, EvtrainError, describe
+from evtrain.errors import CheckpointError, ConfigurationError, EvtrainError, describe, require
 
 logger = logging.getLogger("evtrain")
 
@@ -36,6 +36,8 @@ def locate(where: Any) -> Path:
     if not isinstance(where, str | os.PathLike | UPath) or where == "":
         raise ConfigurationError(f"Expected a path or a URL, got {where!r}.")
     if isinstance(where, UPath) or "://" in str(where):
+        if str(where).startswith("s3://"):
+            require("An s3:// URL", "s3", "s3fs")
         try:
             remote: Any = UPath(where)
             if remote.protocol not in ("", "file", "local"):
