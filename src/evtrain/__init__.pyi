@@ -95,3 +95,5 @@ from .subscribers.trackers.mlflow import MLflowLogger as MLflowLogger
 from .subscribers.trackers.wandb import WandbLogger as WandbLogger
 from .trainer import Result as Result
 from .trainer import Trainer as Trainer
+
+__version__: str

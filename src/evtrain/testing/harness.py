@@ -114,6 +114,7 @@ class Harness:
         return self.recorder.events
 
     def subscribe(self, subscriber: Subscriber) -> None:
+        """As on a trainer."""
         self._bus.subscribe(Subscription.of(subscriber))
 
     def on(

@@ -17,6 +17,8 @@ E = TypeVar("E", bound=Event)
 
 
 class Recorder(Subscriber):
+    """Keeps every event in `events`. A test can wait for one."""
+
     def __init__(self) -> None:
         self.events: list[Event] = []
         self._arrival: Future[None] | None = None
@@ -31,6 +33,7 @@ class Recorder(Subscriber):
             arrival.set_result(None)
 
     def of(self, cls: type[E]) -> list[E]:
+        """The events of this class so far."""
         return [event for event in self.events if isinstance(event, cls)]
 
     async def wait_for(

@@ -31,6 +31,7 @@ def tiny_loaders(train_batches: int = 8, val_batches: int = 2) -> tuple[_Loader,
 
 
 def tiny_step(model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
+    """Gives `loss` and `acc`."""
     inputs, targets = batch
     logits = model(inputs)
     accuracy = (logits.argmax(1) == targets).float().mean()
