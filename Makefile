@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0 --editable
+TORCH ?= torch==2.13.0
+INSTALL := $(BIN)/python -m pip install --quiet '$(TORCH)' --editable
 
-.PHONY: demo test lint bench ranks stall observed stress
+.PHONY: demo test lint install-check bench ranks stall observed stress
 
 demo: $(VENV)/.core
 	$(BIN)/evtrain demo
@@ -16,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+install-check:
+	$(PYTHON) tests/install_check.py --torch '$(TORCH)' $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
