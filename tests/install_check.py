@@ -92,7 +92,9 @@ def lowest(environment):
     environment.check_demo()
     environment.check_dashboard()
     tests = (ROOT / "tests" / each for each in TESTS)
-    print(environment.run("pytest", "-q", "-p", "no:cacheprovider", *tests).splitlines()[-1])
+    # Old libraries call what their own, newer dependencies have deprecated.
+    options = "-q", "--tb=short", "-pno:cacheprovider", "-Wignore::DeprecationWarning"
+    print(environment.run("pytest", *options, *tests).splitlines()[-1])
 
 
 if __name__ == "__main__":
