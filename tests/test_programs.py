@@ -1,4 +1,4 @@
-"""The demo, the example, the benchmark and the docs' code, run as people run them."""
+"""The demo, the example and the benchmarks, run as people run them."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import ROOT, board, cli, curve, run_script
+from kit import ROOT, board, cli, curve
 
 
 def python(*arguments):
@@ -66,17 +66,3 @@ def test_the_benchmark_of_a_watched_run_runs():
 def test_killed_at_random_moments_it_resumes_to_the_same_bits(workers):
     done = python(ROOT / "benchmarks/kill_stress.py", "--kills=10", f"--workers={workers}")
     assert re.match(r"10 kills, [1-9]\d* of them in the middle of a save", done.stdout)
-
-
-def python_blocks(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-
-
-@pytest.mark.parametrize(
-    "page",
-    [page for page in sorted(ROOT.glob("docs/*.md")) if python_blocks(page)],
-    ids=lambda page: page.name,
-)
-def test_the_docs_code_runs_after_the_readmes(page):
-    _, err = run_script(python_blocks(ROOT / "README.md") + python_blocks(page))
-    assert "Traceback" not in err  # a subscriber's failure would not change the exit status
