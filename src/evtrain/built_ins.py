@@ -83,6 +83,7 @@ class BuiltIns:
             elif not isinstance(given, bool | None):
                 raise ConfigurationError(
                     f"{argument} must be True, False or an ev.{kind.__name__}(), got {given!r}."
+                    + (" Other loggers go in `subscribers=[...]`." if argument == "logger" else "")
                 )
 
     def adopt(self, candidate: object) -> bool:

@@ -455,7 +455,7 @@ class Trainer:
                     session.status,
                     run.step,
                     run.epoch,
-                    run.metrics,
+                    dict(run.metrics),  # so that `json.dumps` takes it
                     log_dir,
                     saved,
                     run.skipped_steps,
