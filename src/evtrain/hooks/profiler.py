@@ -13,6 +13,7 @@ from evtrain.errors import ConfigurationError, suggest
 from evtrain.events import AfterRun, AfterTrainIter, BeforeRun
 from evtrain.loop.hooks import Hook
 from evtrain.loop.run import Run
+from evtrain.values import local_only
 
 logger = logging.getLogger("evtrain")
 
@@ -41,7 +42,9 @@ class Profiler(Hook):
         self.path: Path | None = None  # of the latest trace
         self.profile: torch.profiler.profile | None = None  # for `key_averages()`
         self._steps, self._skip, self._options = steps, skip, options
-        self._directory = None if directory is None else Path(directory).expanduser().absolute()
+        self._directory = (
+            None if directory is None else Path(local_only(directory)).expanduser().absolute()
+        )
         self._first: int | None = None
         self._is_tracing = False
 
