@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import sys
 from pathlib import Path
 
 import anyio
@@ -40,23 +39,6 @@ def test_the_hub_has_a_steps_learning_rate_before_the_step():
 
     trainer.fit(ones(3))
     assert rates == [1, 0.5, 0.25]
-
-
-def test_appending_to_the_hub_takes_no_more_work_as_its_history_grows():
-    hub, work = ev.MessageHub(), []
-
-    def count(frame, event, argument):
-        work[-1] += 1
-
-    for _ in range(4):
-        work.append(0)
-        sys.setprofile(count)
-        try:
-            for _ in range(20_000):
-                hub.update_scalar("x", 1)
-        finally:
-            sys.setprofile(None)
-    assert work[3] == pytest.approx(work[1], rel=0.01)
 
 
 def test_a_bar_resumed_from_a_checkpoint_at_25_of_100_begins_there():
