@@ -77,7 +77,8 @@ def wheel(environment):
 
 def git(environment):
     """The last commit, not the working tree."""
-    environment.install(f"evtrain[monitor] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # pip 23 insists on a host
+    environment.install(f"evtrain[monitor] @ {url}")
     environment.check_demo()
     environment.check_dashboard()
 
