@@ -30,7 +30,8 @@ class Environment:
     def __init__(self, folder, torch):
         venv.create(folder / "venv", with_pip=True)
         self.folder, self.torch = folder, torch
-        variables = {name: value for name, value in environ.items() if name != "PYTHONPATH"}
+        # These could import the checkout, or have each process compile torch anew.
+        variables = {name: x for name, x in environ.items() if not name.startswith("PYTHON")}
         path = f"{folder / 'venv/bin'}:{environ['PATH']}"
         self.options = {"cwd": folder, "env": variables | {"PATH": path}, "text": True}
 
