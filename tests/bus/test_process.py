@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from kit import at_step, is_gone, ones, quiet, record, run_script, script
+from kit import WAIT_S, at_step, is_gone, ones, quiet, record, run_script, script
 
 import evtrain as ev
 
@@ -211,15 +211,15 @@ def test_a_handler_can_use_a_pool_of_its_own():
 
     @trainer.on(ev.AfterTrainIter, process=True)
     def pooled(event):
-        sleeper = multiprocessing.Process(target=signal.pause)
-        sleeper.start()
-        while sleeper.is_alive():
-            sleeper.terminate()
-            sleeper.join(0.01)
+        for _ in range(5):
+            sleeper = multiprocessing.Process(target=signal.pause)
+            sleeper.start()
+            sleeper.terminate()  # once, and perhaps before it has begun to run
+            sleeper.join()
         with multiprocessing.Pool(2) as pool:
             pool.map(abs, range(10))
 
-    assert trainer.fit(ones(5), drain_timeout=10).subscribers["pooled"].delivered == 5
+    assert trainer.fit(ones(5), drain_timeout=WAIT_S).subscribers["pooled"].delivered == 5
 
 
 @pytest.mark.parametrize("inward", [True, False])

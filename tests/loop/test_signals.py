@@ -158,17 +158,12 @@ def test_afit_is_preempted_too_even_while_paused():
 
 def test_a_process_that_a_hook_forks_can_still_be_terminated():
     source = """
-        def child(started):
-            started.set()
-            threading.Event().wait()
-
         def fork():
-            context = multiprocessing.get_context("fork")
-            process = context.Process(target=child, args=(started := context.Event(),))
-            process.start()
-            started.wait()
-            process.terminate()
-            process.join()
+            for _ in range(10):
+                process = multiprocessing.get_context("fork").Process(target=signal.pause)
+                process.start()
+                process.terminate()  # perhaps before it has begun to run
+                process.join()
             print(process.exitcode)
 
         trainer = quiet()

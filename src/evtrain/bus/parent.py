@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from evtrain.bus.forks import STOPS, reset_signals_in_children
 from evtrain.bus.inbox import Inbox, Ticket
 from evtrain.commands import Command
 
 _POLL_S = 0.05
-_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
 def _be_ordinary() -> None:
     """A handler's own workers must obey `terminate`, and must not print through the trainer."""
-    for number in _STOPS:
+    for number in STOPS:
         signal.signal(number, signal.SIG_DFL)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
 
@@ -38,9 +38,9 @@ class Parent(Inbox):
         self._numbers = itertools.count()
         self._tickets: dict[int, Ticket] = {}
         # Schedulers signal every process of a job, and the run needs this one to its end.
-        for number in _STOPS:
+        for number in STOPS:
             signal.signal(number, lambda *_: None)
-        os.register_at_fork(after_in_child=_be_ordinary)
+        reset_signals_in_children(_be_ordinary)
 
     def tell(self, *message: Any) -> None:
         with self._lock, contextlib.suppress(OSError):  # `listen` notices that it is gone

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from evtrain.launch import is_one_of_several
 
 _BROADCAST_BYTES = 250 << 20
 _JOIN_POLL_S = 0.005
+_LAST_WORK_S = 5.0
 _UNUSED_TAG = 0x6576
 
 
@@ -132,3 +134,17 @@ def _leave(pid: int) -> None:
     if pid == os.getpid() and dist.is_initialized():
         _job = None
         dist.destroy_process_group()
+
+
+@atexit.register
+def _let_gloo_come_to_rest() -> None:
+    """Its threads free finished work, and abort the process if Python has ended meanwhile."""
+    deadline = time.monotonic() + _LAST_WORK_S
+    while time.monotonic() < deadline and any(map(_is_busy, Path("/proc/self/task").glob("*"))):
+        time.sleep(_JOIN_POLL_S)
+
+
+def _is_busy(thread: Path) -> bool:
+    with contextlib.suppress(OSError):  # it has just ended
+        return b"(pt_gloo_runloop) R" in (thread / "stat").read_bytes()
+    return False

@@ -12,11 +12,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data._utils import signal_handling
 
+from evtrain.bus.forks import STOPS, reset_signals_in_children
 from evtrain.commands import Command, Stop
-
-_STOPS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
 
 
 class _Claim(NamedTuple):
@@ -56,7 +53,7 @@ class Signals:
         previous, self.blocks_caller = {}, blocks_caller
         with self._undo:
             if self._holds and threading.current_thread() is threading.main_thread():
-                for number in _STOPS:
+                for number in STOPS:
                     if _is_ours_to_take(number, blocks_caller):
                         self.taken.add(number)
                     if number in self.taken or (number == signal.SIGINT and callable(_own(number))):
@@ -155,9 +152,9 @@ def _after_fork() -> None:
     parent = os.getppid()
 
     def set_both() -> None:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
         set_handlers()
-        for number in _STOPS:
+        for number in STOPS:
             signal.signal(number, functools.partial(_leave_unless_needed, parent))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -170,5 +167,4 @@ def _leave_unless_needed(parent: int, number: int, frame: FrameType | None) -> N
         os._exit(0)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+reset_signals_in_children(_after_fork)
