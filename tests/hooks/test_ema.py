@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from kit import (
+from kit import ones, (
     Scale,
     adam,
     assert_same_bits,
@@ -127,3 +127,12 @@ def test_it_follows_a_weight_that_pruning_renames_and_outlives_a_dev_run():
     assert torch.equal(saved["0.weight_orig"], ema.weights["0.weight_orig"])
     trainer.fit(loader(), fast_dev_run=True)
     assert ema.updates == 6
+
+
+def test_weights_that_are_loaded_between_verbs_become_the_average():
+    trainer = quiet(hooks=[ev.EMA(0.5)])
+    trainer.fit(ones(2))
+    assert [trainer.validate(ones(1))["val/loss"] for _ in range(2)] == [-1.25, -1.25]
+    trainer.model.load_state_dict({"w": torch.tensor(9.0)})
+    assert trainer.validate(ones(1))["val/loss"] == 9
+    assert trainer.fit(ones(1), ones(1), max_epochs=2).metrics["val/loss"] == 8.5

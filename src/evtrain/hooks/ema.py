@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from evtrain.bus.routes import on
 from evtrain.device.shards import laid_out_like, local
 from evtrain.errors import ConfigurationError
-from evtrain.events import AfterUpdate, BeforeTrain
+from evtrain.events import AfterRun, AfterUpdate, BeforeRun, BeforeTrain
 from evtrain.loop.hooks import Hook
 from evtrain.loop.run import Run
 from evtrain.loop.weights import live_state, running_stats
@@ -33,11 +33,24 @@ class EMA(Hook):
         self._frozen: list[Tensor] | None = None  # `None` until the model has been looked at
         self._live: list[Tensor] = []
         self._averages: list[Tensor] = []
+        self._versions: list[int] = []  # of the live weights, as the last verb ended
 
     def evaluation_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
         if self.weights:  # pruning, for one, renames parameters
             self._follow(model, adopts=False)
         return self.weights
+
+    @on(AfterRun)
+    def after_run(self, event: AfterRun, run: Run) -> None:
+        self._versions = [each._version for each in self._live]
+
+    @on(BeforeRun)
+    def before_run(self, event: BeforeRun, run: Run) -> None:
+        """Weights that were written to between verbs, as by `load_state_dict`, are meant."""
+        versions, self._versions = self._versions, []
+        for live, average, version in zip(self._live, self._averages, versions, strict=False):
+            if live._version != version:
+                average.copy_(live.detach())
 
     @on(BeforeTrain)
     def before_train(self, event: BeforeTrain, run: Run) -> None:
@@ -85,4 +98,4 @@ class EMA(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates, self.weights, self._frozen = state["updates"], dict(state["weights"]), None
-        self._live, self._averages = [], []
+        self._live, self._averages, self._versions = [], [], []
