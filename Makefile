@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 INSTALL := $(BIN)/python -m pip install --quiet '$(TORCH)' --editable
 
-.PHONY: demo test lint install-check bench ranks stall observed stress
+.PHONY: demo test lint install-check bench features long startup ranks stall observed stress soak
 
 demo: $(VENV)/.core
 	$(BIN)/evtrain demo
@@ -24,6 +24,15 @@ install-check:
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
 
+features: $(VENV)/.core
+	$(BIN)/python benchmarks/features.py $(ARGS)
+
+long: $(VENV)/.monitor
+	$(BIN)/python benchmarks/long_run.py $(ARGS)
+
+startup: $(VENV)/.core
+	$(BIN)/python benchmarks/startup.py $(ARGS)
+
 ranks: $(VENV)/.bench
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		benchmarks/two_ranks.py $(ARGS)
@@ -37,6 +46,9 @@ observed: $(VENV)/.bench
 stress: $(VENV)/.core
 	$(BIN)/python benchmarks/kill_stress.py $(ARGS)
 
+soak: $(VENV)/.monitor
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
 # The S3 server of the tests. With neither it nor micromamba at hand, those tests are skipped.
 $(VENV)/seaweedfs: | $(BIN)/python
 	if ! command -v weed && command -v micromamba; then \
@@ -49,6 +61,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.monitor: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) '.[$*]'
 	touch $@

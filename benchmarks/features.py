@@ -40,15 +40,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--smallest", action="store_true", help="leave out the larger sizes")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for name in ("fit", "load_config"):  # their imports
         time_one(name, 2)
     print(f"{'':<27}{'size':>8} {'':<18}{'ms':>9}{'µs each':>13}{'MB':>7}{'x time':>8}{'x MB':>6}")
     for name in options.cases:
-        sizes, found = CASES[name].sizes[: 1 if options.smallest else None], {}
-        for size in sizes:
+        found = {}
+        for size in CASES[name].sizes:
             rounds = zip(*(in_a_fork(name, size) for _ in range(options.rounds)), strict=True)
             seconds, grown = found[size] = [*map(statistics.median, rounds)]
             line = f"{name:<27}{size:>8,} {CASES[name].unit:<18}{seconds * 1e3:>9,.0f}"

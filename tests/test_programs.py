@@ -45,7 +45,7 @@ def test_digits_from_a_config_stop_early_and_reach_96_percent_on_the_best_weight
 
 
 def test_the_benchmark_runs_and_its_contenders_agree_on_the_weights():
-    arguments = "--steps=3", "--rounds=1", "--without", "ignite", "lightning"
+    arguments = "--steps=3", "--rounds=1", "--every=2", "--without", "peers"
     report = python(ROOT / "benchmarks/step_time.py", *arguments).stdout
     assert len(re.findall(r"^  evtrain .* 1\.00$", report, re.MULTILINE)) == 3
 
@@ -57,9 +57,22 @@ def test_the_stall_benchmark_runs():
 
 
 def test_the_benchmark_of_a_watched_run_runs():
-    arguments = "--steps=40", "--rounds=1", "--clients=3", "--long=100"
+    arguments = "--steps=40", "--rounds=1", "--clients=3"
     report = python(ROOT / "benchmarks/observed.py", *arguments).stdout
-    assert re.search(r"3 connected: median.*Its 9 curves", report, re.DOTALL)
+    assert "3 connected: median" in report
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("long_run.py --steps=100", r"MB at its end( +\d+){10}\n.*\n.*\nIts 9 curves"),
+        ("features.py --rounds=1 --cases instantiate", r"instantiate +2,000 call( +[\d,.-]+){5}"),
+        ("startup.py --rounds=1", r"evtrain( +\d+\.\d\d){2}"),
+    ],
+)
+def test_the_other_benchmarks_run(command, expected):
+    script, *arguments = command.split()
+    assert re.search(expected, python(ROOT / "benchmarks" / script, *arguments).stdout)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from kit import ones, (
+from kit import (
     Scale,
     adam,
     assert_same_bits,
@@ -12,6 +12,7 @@ from kit import ones, (
     classify,
     loader,
     network,
+    ones,
     plain_loop,
     quiet,
 )
