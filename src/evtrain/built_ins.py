@@ -19,6 +19,7 @@ from evtrain.device import rng
 from evtrain.distributed.ranks import Ask
 from evtrain.distributed.strategy import claim_once
 from evtrain.errors import CheckpointError, ConfigurationError
+from evtrain.events import BeforeTrainIter
 from evtrain.files import LOCK
 from evtrain.journal.writer import Journal
 from evtrain.loop.run import Run
@@ -282,5 +283,7 @@ class BuiltIns:
             origin = journal.origin(run.epoch, run.iter, seq) if session.verb == "fit" else None
             journal.begin(bus.seq, origin)
             bus.seq = journal.seq
-        defaults = self.hub, self.bar, logger, journal
-        return [Subscription.of(each) for each in defaults if each], log_dir
+        hub = Subscription.of(self.hub)
+        hub.overhear(BeforeTrainIter)  # unless a rate changes, it tells the hub nothing new
+        others = self.bar, logger, journal
+        return [hub, *(Subscription.of(each) for each in others if each)], log_dir

@@ -237,7 +237,8 @@ async def test_a_client_that_came_first_sees_a_short_run_and_the_next_verb_has_t
         proceed.set()
         assert [event.type async for event in run][-1] == "after_run"
     await testing
-    assert [path.name for path in tmp_path.iterdir()] == ["runs"] * journal
+    left = {*tmp_path.iterdir()} - {*tmp_path.glob("torchinductor_*")}  # torch makes it on import
+    assert [path.name for path in left] == ["runs"] * journal
 
 
 async def test_it_can_join_and_leave_a_running_fit(server, recorder):

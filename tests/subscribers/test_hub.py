@@ -1,3 +1,4 @@
+import asyncio
 import math
 import statistics
 import tracemalloc
@@ -101,3 +102,22 @@ def test_memory_is_bounded_and_whole_run_figures_stay_right():
     for window in (0, 10_001):
         with pytest.raises(ValueError, match="window must be"):
             history.mean(window)
+
+
+@pytest.mark.parametrize("window", [1, 2])
+async def test_each_step_has_its_rate_once_and_the_current_one_is_never_behind(window):
+    loop, seen = asyncio.get_running_loop(), []
+
+    def step(model, batch):  # no hook, for which `BeforeTrainIter` would be built anyway
+        asyncio.run_coroutine_threadsafe(trainer.flush(), loop).result()
+        if ev.current_run().iter % window == window - 1:
+            seen.append(trainer.hub.get_scalar("train/lr").current())
+        return model(batch).mean()
+
+    def halving(optimizer, run):
+        return torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+
+    trainer = quiet(step, scheduler=halving, accumulate_grad_batches=window)
+    await trainer.afit(ones(4 * window))
+    rates = trainer.hub.get_scalar("train/lr")
+    assert (seen, len(rates), rates.mean()) == ([1, 1, 0.5, 0.5], 4, 0.75)

@@ -29,7 +29,7 @@ E = TypeVar("E", bound=Event)
 ROUND_S = 0.02
 _ROUND_PER_MAILBOX_S = 0.002  # so that waking many subscribers does not fill the round
 # In a longer round, events live to set off full garbage collections, which take 0.2 s beside torch.
-_ROUND_EVENTS = 320
+_ROUND_EVENTS = 512
 _ROUND_EVENTS_PER_MAILBOX = 32
 
 
@@ -77,7 +77,7 @@ class Bus:
         """Replace the list, which other threads may be reading, and all that follows from it."""
         self.mailboxes = [box for box in mailboxes if not box.unsubscribed]
         active = [box for box in self.mailboxes if box.until_seq is None]
-        self.listeners = RouteTable(r for box in active for r in box.subscription.table.routes)
+        self.listeners = RouteTable(r for box in active for r in box.subscription.demands)
         prompt = (box.subscription for box in active if not box.subscription.patience_s)
         self._prompt = RouteTable(route for each in prompt for route in each.table.routes)
         self.blocking = [box for box in active if box.subscription.overflow == "block"]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from evtrain.bus.routes import Interest, Route, RouteTable, check_signature, marked_routes, name_of
 from evtrain.errors import ConfigurationError, suggest
+from evtrain.events import Event
 
 if TYPE_CHECKING:
     from evtrain.bus.delivery import Delivery
@@ -88,6 +89,7 @@ class Subscription:
         self.owner = owner
         self.name = name
         self.table = RouteTable(routes)
+        self.demands = self.table.routes  # an event that no subscription demands is not built
         self.capacity = capacity
         self.overflow = overflow
         self.critical = critical
@@ -101,6 +103,10 @@ class Subscription:
             # Ours are known to fit, and are subscribed again at each verb.
             if not str(getattr(route.function, "__module__", "")).startswith("evtrain."):
                 check_signature(route.function, "The subscriber", "event")
+
+    def overhear(self, cls: type[Event]) -> None:
+        """Get these events only where they are built for another reason."""
+        self.demands = tuple(x._replace(without=(*x.without, cls)) for x in self.demands)
 
     @classmethod
     def of_function(cls, handler: Any, wanted: Interest, **options: Any) -> "Subscription":

@@ -124,11 +124,11 @@ class Session:
         if self.job is not None:
             self.job.copy_from_first(running_stats(self.run.model))
 
-    def emit(self, cls: type[Event], **fields: Any) -> None:
-        """Publish an event and run its hooks. If nobody listens, it is not even built."""
+    def emit(self, cls: type[Event], is_news: bool = False, /, **fields: Any) -> None:
+        """Publish an event and run its hooks. If nobody listens, only news is even built."""
         if self.hooks.table[cls]:
             self._call_hooks(self.bus.emit(cls, fields))
-        elif self.bus.listeners[cls]:
+        elif is_news or self.bus.listeners[cls]:
             self.bus.post(cls, fields)
 
     def _call_hooks(self, event: Event) -> None:

@@ -77,7 +77,7 @@ class Updater:
         self._scaling = run.scaling if settings.precision == "fp16" else None
         self._reduction = Reduction(session, update is None) if session.job else None
         self._raw_rates: list[Any] | None = None
-        self._rates = Metrics({})
+        self._rates = self._announced_rates = Metrics({})
 
         self._window: list[Any] = []
         self._position = 0  # of the batch whose `BeforeTrainIter` was the last to go out
@@ -295,11 +295,12 @@ class Updater:
         session, run = self._session, self._run
         self._position = position
         run.batch = session.device.move(self._window[position])
+        rates, closes = self._learning_rates(), position == len(self._window) - 1
+        if is_news := closes and rates is not self._announced_rates:
+            self._announced_rates = rates
+        index = run.batches_in_epoch
         session.emit(
-            BeforeTrainIter,
-            batch_idx=run.batches_in_epoch,
-            updated=position == len(self._window) - 1,
-            learning_rates=self._learning_rates(),
+            BeforeTrainIter, is_news, batch_idx=index, updated=closes, learning_rates=rates
         )
         self._window[position] = run.batch  # a hook may have replaced it
 

@@ -84,7 +84,7 @@ class MessageHub(Subscriber):
     def __init__(self) -> None:
         self._info: dict[str, Any] = {}
         self._scalars: dict[str, ScalarHistory] = {}
-        self._has_rates = False  # from `BeforeTrainIter`, which a replay lacks
+        self._has_rates = False  # of this batch, from a `BeforeTrainIter` that may not come
 
     @property
     def scalar_names(self) -> list[str]:
@@ -147,7 +147,8 @@ class MessageHub(Subscriber):
         if event.updated:
             self.update_scalars(as_dict(event.metrics))
             if not self._has_rates:
-                self.update_scalars(event.learning_rates)
+                self.update_scalars(as_dict(event.learning_rates))
+        self._has_rates = False
 
     @on(events.AfterTrainEpoch, events.AfterValEpoch, events.AfterTestEpoch, events.MetricsLogged)
     def after_epoch(self, event: Any) -> None:
