@@ -166,8 +166,11 @@ def hugging_face(model, optimizer, data, folder, device, every=1):
             self.outputs = step(model, inputs)
             return self.outputs["loss"]
 
+        def _get_grad_norm(self, *args, **kwargs):
+            """It would compute one at each step, also with clipping off."""
+
         def log(self, logs, *args, **kwargs):
-            super().log({**_numbers(self.outputs), **logs}, *args, **kwargs)
+            super().log(_numbers(self.outputs), *args, **kwargs)
 
     arguments = transformers.TrainingArguments(
         folder,

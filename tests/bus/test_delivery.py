@@ -5,8 +5,10 @@ import gc
 import logging
 import os
 import queue
+import signal
 import tempfile
 import threading
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -557,3 +559,27 @@ def test_a_handler_with_two_intervals_gets_the_steps_of_both_once():
         trainer.hook(ev.AfterTrainIter, every_n_steps=every_n_steps)(hook)
     trainer.fit(ones(7))
     assert subscribed == hooked == [2, 3, 4, 6]
+
+
+def test_a_signals_handler_that_publishes_overtakes_no_event(monkeypatch):
+    class Signalled(ev.Event):
+        pass
+
+    trainer, clock = quiet(journal=True), time.time
+    seen, armed = record(trainer), []
+
+    def interrupted():  # the clock is read between an event's number and its place in the queue
+        if armed and threading.current_thread() is threading.main_thread():
+            armed.clear()
+            signal.raise_signal(signal.SIGUSR2)
+        return clock()
+
+    at_step(trainer, 1, lambda: armed.append(True))
+    monkeypatch.setattr(time, "time", interrupted)
+    before = signal.signal(signal.SIGUSR2, lambda *_: trainer.publish(Signalled()))
+    try:
+        result = trainer.fit(ones(3))
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert [event.seq for event in seen] == sorted(event.seq for event in seen)
+    assert len([*ev.replay(result.log_dir, Signalled)]) == 1

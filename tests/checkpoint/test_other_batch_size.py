@@ -105,3 +105,14 @@ def test_a_batch_size_that_a_hook_sets_is_no_change(source):
 
     fit(2)
     assert fit(None) == ([2, 3], list(range(16, 30)))
+
+
+def test_a_dataset_that_has_grown_within_its_last_batch_begins_the_epoch_anew():
+    def fit(size, **options):
+        seen = []
+        trainer = quiet(lambda m, x: seen.extend(x.tolist()) or m.w * 1, checkpoint=True)
+        trainer.fit(DataLoader(range(size), 4, shuffle=True), log_dir="run", **options)
+        return seen
+
+    fit(10, max_steps=1)
+    assert sorted(fit(11, resume="auto")) == [*range(11)]

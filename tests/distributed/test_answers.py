@@ -4,7 +4,7 @@ from functools import cache, partial
 
 import pytest
 import torch
-from kit import batches, classify, dataset, linear_step, loader, network, quiet, record, sgd
+from kit import batches, classify, dataset, linear_step, loader, network, ones, quiet, record, sgd
 from late_device import LateDevice
 from ranks import STRATEGIES, mlp, momentum, on_ranks, the_same, token_step, weights_of
 from torch import nn
@@ -454,3 +454,15 @@ def test_on_gpus_the_answers_are_those_of_one_process(strategy):
         pytest.skip("FSDP2 needs NCCL, and so two GPUs")
     for case, actual in on_ranks(2, on_gpus, strategy)[0].items():
         torch.testing.assert_close(actual, train(case, 4), rtol=0, atol=1e-4, check_device=False)
+
+
+def test_weights_that_rank_0_loads_become_every_ranks_average():
+    def work(rank):
+        trainer = quiet(hooks=[ev.EMA(0.5)])
+        trainer.fit(ones(4))
+        if rank == 0:
+            trainer.model.load_state_dict({"w": torch.tensor(9.0)})
+        lone_values = list(torch.ones(2, 2).T[:, :1])  # each keeps its stride of 2
+        return trainer.validate(lone_values)["val/loss"]
+
+    assert the_same(on_ranks(2, work)) == 9

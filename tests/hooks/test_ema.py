@@ -130,10 +130,12 @@ def test_it_follows_a_weight_that_pruning_renames_and_outlives_a_dev_run():
     assert ema.updates == 6
 
 
-def test_weights_that_are_loaded_between_verbs_become_the_average():
+@pytest.mark.parametrize("assign", [False, True])
+def test_weights_that_are_loaded_between_verbs_become_the_average(assign):
     trainer = quiet(hooks=[ev.EMA(0.5)])
     trainer.fit(ones(2))
     assert [trainer.validate(ones(1))["val/loss"] for _ in range(2)] == [-1.25, -1.25]
-    trainer.model.load_state_dict({"w": torch.tensor(9.0)})
+    trainer.model.load_state_dict({"w": torch.tensor(9.0)}, assign=assign)
     assert trainer.validate(ones(1))["val/loss"] == 9
-    assert trainer.fit(ones(1), ones(1), max_epochs=2).metrics["val/loss"] == 8.5
+    if not assign:  # which leaves the optimizer with the old parameter
+        assert trainer.fit(ones(1), ones(1), max_epochs=2).metrics["val/loss"] == 8.5

@@ -128,3 +128,19 @@ def test_torchs_own_backend(graphs):
 def test_a_bad_choice_is_refused_at_once(given, named):
     with pytest.raises(ev.ConfigurationError, match=f"(?s)compile=.*: .*{named}"):
         quiet(compile=given)
+
+
+def test_a_compiled_part_that_logs_many_times_a_step_is_compiled_once(graphs):
+    @torch.compile(backend=graphs, fullgraph=True)
+    def block(x):
+        ev.log("x", x)
+        return x + 1
+
+    def update(run, closure):
+        closure()
+        x = run.batch
+        for _ in range(11):
+            x = block(x)
+
+    result = quiet(update=update).fit(batches(1, 2))
+    assert (result.metrics["train/x"], len(graphs)) == (7, 1)

@@ -64,8 +64,7 @@ class Bus:
         self.seq = self.rank = 0
         self.ended = False  # from a run's `AfterRun` until the next is claimed
         self.wake = threading.Event()
-        # Reentrant, because a signal handler may publish. It keeps the FIFO in `seq` order.
-        self.lock = threading.RLock()
+        self.lock = threading.RLock()  # it keeps the FIFO in `seq` order
         self._dispatch_lock = threading.RLock()
         self._fifo: deque[Event | _Unbuilt | Gate | Future[None]] = deque()
         self._early: list[Event] = []
@@ -119,10 +118,15 @@ class Bus:
             self.ended = False
             self.inbox.open()
 
+    @property
+    def has_early(self) -> bool:
+        return bool(self._early)
+
     def publish_early(self) -> None:
-        early, self._early = self._early, []
-        for event in early:
-            self.publish(event)
+        with self.lock:
+            early, self._early = self._early, []
+            for event in early:
+                self._publish(event)
 
     def refuse(self, error: BaseException) -> None:
         """The run could not begin. End the streams and tickets that were waiting for it."""
@@ -183,14 +187,20 @@ class Bus:
     def publish(self, event: Event) -> None:
         """Queue a copy of `event` that has its `seq`, and the counters that it left unset."""
         check_publishable(event)
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            self._early.append(event)  # a signal's handler, which would overtake what it interrupts
+            return
         with self.lock:
-            if self.ended:
-                logger.warning("%s was published after the run had ended.", type(event).__name__)
-            elif self.delivery is None:
-                self._early.append(event)
-                return
-            if self.listeners[type(event)]:
-                self._enqueue(self.stamped(event))
+            self._publish(event)
+
+    def _publish(self, event: Event) -> None:
+        if self.ended:
+            logger.warning("%s was published after the run had ended.", type(event).__name__)
+        elif self.delivery is None:
+            self._early.append(event)
+            return
+        if self.listeners[type(event)]:
+            self._enqueue(self.stamped(event))
 
     def stamped(self, event: Event) -> Event:
         given = event.model_fields_set - {"seq"}

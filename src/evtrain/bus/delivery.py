@@ -82,6 +82,8 @@ class Delivery:
             bus.wake.clear()
             for chore in self._chores:
                 chore()
+            if self._has_begun and bus.has_early:
+                bus.publish_early()
             bus.dispatch()
 
     def add(self, subscription: Subscription) -> None:
@@ -210,6 +212,7 @@ class Delivery:
     def end(self, fields: dict[str, Any]) -> None:
         """Publish `AfterRun` and drain: only briefly, if Ctrl-C has ended the wait before."""
         with self.bus.lock:
+            self.bus.publish_early()
             self._last_seq = self.bus.emit(AfterRun, fields).seq
             self.bus.ended = True
         self.bus.dispatched().result()

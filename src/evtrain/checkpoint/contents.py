@@ -17,7 +17,7 @@ from evtrain.checkpoint.schedulers import scheduler_state
 from evtrain.checkpoint.selection import Selection
 from evtrain.device.rng import derive_seed
 from evtrain.device.shards import is_sharded, local
-from evtrain.device.tensors import map_leaves
+from evtrain.device.tensors import map_leaves, raw_bytes
 from evtrain.loop.gradients import parameters
 from evtrain.loop.run import Run
 from evtrain.loop.session import Session
@@ -84,8 +84,7 @@ def _unlike_rank_0s(session: Session, hooks: dict[str, Any], averages: set[int])
             return None
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return session.run.rank
-        data = tensor.detach().cpu().resolve_conj().contiguous().flatten().view(torch.uint8)
-        return tuple(tensor.shape), zlib.crc32(data.numpy().data)
+        return tuple(tensor.shape), zlib.crc32(raw_bytes(tensor))
 
     states = encode(hooks, lambda tensor: tensor, (STATE, "hooks"))
     own = {name: derive_seed(map_leaves(each, checksum)) for name, each in states.items()}

@@ -31,6 +31,7 @@ class Position:
     _feed: Feed
     _cursor: Cursor
     _first_length: float | None
+    _first_samples: float | None
     _first_batch_size: int | None
 
     def __init__(self) -> None:
@@ -53,14 +54,20 @@ class Position:
             if before and feed.share:  # or each new loader would get the first one's shuffle
                 feed.share.random = before.random
             self._first_length, self.chance.share = length, feed.share
+            self._first_samples = length_of(feed.dataset)
             self._first_batch_size = batch_size_of(feed.source)
             self._cursor, self._taken, self._anchor = cursor_for(feed.source, self.chance), 0, {}
         self._feed, self._following = feed, True
         if self._pending and self._is_divided_otherwise(self._pending):
             self._pending, done = self._divided_anew(self._pending, done)
-        if done and self._pending is not None and length not in self._pending["lengths"]:
+        if done and self._pending is not None and not self._fits(self._pending):
             self._pending, same = None, False
         return done if same or self._pending is not None else 0
+
+    def _fits(self, state: State) -> bool:
+        samples = length_of(self._feed.dataset)
+        is_as_large = samples in (state.get("samples"), state.get("first_samples", samples))
+        return is_as_large and length_of(self._feed.source) in state["lengths"]
 
     def begin_anew(self) -> int:
         logger.warning("The training data is not what it was, so the epoch begins anew.")
@@ -145,6 +152,7 @@ class Position:
         return {
             # A hook may change these, and in a resumed run has not yet when they are compared.
             "lengths": [self._first_length, length_of(source)],
+            "first_samples": self._first_samples,
             "first_batch_size": self._first_batch_size,
             "batch_size": batch_size_of(source),
             "ranks": ranks,

@@ -6,6 +6,7 @@ from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -33,3 +34,10 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
             object.__setattr__(record, field.name, map_leaves(getattr(value, field.name), convert))
         return record
     return convert(value)
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    """A dense tensor's values, as a NumPy array of bytes."""
+    # `contiguous` would leave a lone value its stride, which `view` refuses.
+    packed = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    return packed.flatten().view(torch.uint8).numpy()

@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 from evtrain.data.loaders import start_worker
 from evtrain.data.sources import length_of
 from evtrain.device import rng
-from evtrain.device.tensors import map_leaves
+from evtrain.device.tensors import map_leaves, raw_bytes
 
 _CPU = torch.device("cpu")
 _BATCHES_COMPARED = 1000  # their indices only
@@ -194,7 +194,7 @@ def digests(value: Any, opens_objects: bool = True) -> list[str]:
 
     def note(leaf: Any) -> None:
         if isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
-            leaf = leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+            leaf = raw_bytes(leaf)
         if isinstance(leaf, str | bytes | int | float):
             found.append(hashlib.sha256(ascii(leaf).encode()).hexdigest())
         elif hasattr(leaf, "tobytes") and getattr(leaf, "dtype", None) != "O":

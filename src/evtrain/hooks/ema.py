@@ -1,5 +1,6 @@
 """`ev.EMA`: an exponential moving average of the weights."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,9 +49,12 @@ class EMA(Hook):
     def before_run(self, event: BeforeRun, run: Run) -> None:
         """Weights that were written to between verbs, as by `load_state_dict`, are meant."""
         versions, self._versions = self._versions, []
-        for live, average, version in zip(self._live, self._averages, versions, strict=False):
-            if live._version != version:
-                average.copy_(live.detach())
+        state = live_state(run.model) if versions else {}
+        live = [state.get(name, old) for name, old in zip(self.weights, self._live, strict=False)]
+        written = [*map(_is_written, live, self._live, versions)]
+        written = run.gather(written)[0]  # the others have just been given rank 0's weights
+        for index in itertools.compress(range(len(live)), written):
+            self._averages[index].copy_(live[index].detach())
 
     @on(BeforeTrain)
     def before_train(self, event: BeforeTrain, run: Run) -> None:
@@ -99,3 +103,10 @@ class EMA(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates, self.weights, self._frozen = state["updates"], dict(state["weights"]), None
         self._live, self._averages, self._versions = [], [], []
+
+
+def _is_written(live: Tensor, old: Tensor, version: int) -> bool:
+    """A move to another device replaces buffers too, with equal ones."""
+    if live is old:
+        return old._version != version
+    return live.shape == old.shape and not torch.equal(live, old.to(live))

@@ -87,10 +87,9 @@ def log(
     if run is None or run.session is None:
         if not is_dynamo_compiling():
             warnings.warn(f"ev.log({name!r}) outside a step or a hook logs nothing.", stacklevel=2)
-    elif is_dynamo_compiling():  # the compiled code repeats this append each time that it runs
-        run.traced_logs.append(
-            (name, _as_of_now(value), on_step, on_epoch, prog_bar, _as_of_now(weight))
-        )
+    elif is_dynamo_compiling():  # the compiled code repeats this assignment each time that it runs
+        call = name, _as_of_now(value), on_step, on_epoch, prog_bar, _as_of_now(weight)
+        run.traced_logs = call, run.traced_logs  # for a list, it would compile anew at each length
     else:
         _log(run, name, value, on_step, on_epoch, prog_bar, weight)
 
@@ -107,8 +106,11 @@ def _as_of_now(value: Any) -> Any:
 
 def log_traced(run: Run) -> None:
     """Make the calls that compiled code has noted."""
-    calls, run.traced_logs = run.traced_logs, []
-    for call in calls:
+    calls = []
+    while run.traced_logs:
+        call, run.traced_logs = run.traced_logs
+        calls.append(call)
+    for call in reversed(calls):
         _log(run, *call)
 
 

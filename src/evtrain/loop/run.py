@@ -77,7 +77,7 @@ class Run:
         self.scaling: LossScaling | None = None
         self.session: Session | None = None
         self.updater: Updater | None = None
-        self.traced_logs: list[tuple[Any, ...]] = []  # calls of `ev.log` from compiled code
+        self.traced_logs: Any = None  # the latest `ev.log` from compiled code, and those before
         self._before_detour: dict[str, Any] | None = None
 
     @property

@@ -213,7 +213,7 @@ class Session:
                 self._attempt(self.settle)
             finally:
                 run.session = run.stage = run.loader = run.batch = None
-                run.outputs, run.traced_logs = {}, []
+                run.outputs, run.traced_logs = {}, None
                 self.statistics, self.timing = delivery.close(), self.stopwatch.timing()
 
     def _part(self) -> None:

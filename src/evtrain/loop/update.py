@@ -16,6 +16,7 @@ from evtrain.device.precision import LossScaling
 from evtrain.errors import ConfigurationError, NonFiniteLossError, suggest
 from evtrain.events import AfterTrainIter, AfterUpdate, BeforeTrainIter, BeforeUpdate, NonFiniteLoss
 from evtrain.loop.checks import check_plan, check_reached, explain_bad_loss, is_foreign
+from evtrain.loop.current import log_traced
 from evtrain.loop.evaluation import Step
 from evtrain.loop.gradients import (
     RunningStats,
@@ -108,6 +109,7 @@ class Updater:
                     session.finish_copying()
                 with contextlib.suppress(_SkipUpdate):
                     self._update(run, self._closure)
+                log_traced(run)
             else:
                 for name in self._steps:
                     self._run_window(name)
