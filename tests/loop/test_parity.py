@@ -214,3 +214,11 @@ def test_a_rebuilt_loader_goes_on_with_its_batch_samplers_shuffle():
     trainer.fit(data(), max_steps=7)
     trainer.fit(data())
     assert_same_bits(trainer.model, expected)
+
+
+def test_the_optimizers_options_stay_as_they_were():
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    before = optimizer.state_dict()["param_groups"]
+    quiet(classify, optimizer, model).fit(loader())
+    assert optimizer.state_dict()["param_groups"] == before

@@ -6,11 +6,13 @@ a profiler or a torch function mode could tell the difference.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import profiler
+from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
@@ -49,7 +51,7 @@ def stepper(optimizer: Optimizer) -> Callable[[], Any]:
     noting = getattr(getattr(own, "__code__", None), "co_qualname", "").startswith("LRScheduler.")
     if getattr(method, "__code__", None) is not _PROFILED_STEP or (own and not noting):
         return lambda: optimizer.step()
-    bare, called = _without_graph_breaks(method.__wrapped__), False
+    bare, called = _without_graph_breaks(method.__wrapped__, optimizer), False
 
     def step() -> Any:
         nonlocal called
@@ -62,24 +64,32 @@ def stepper(optimizer: Optimizer) -> Callable[[], Any]:
             and not _global_optimizer_pre_hooks
             and not _global_optimizer_post_hooks
         ):
-            return bare(optimizer)
+            return bare()
         called = True
         return optimizer.step()
 
     return step
 
 
-def _without_graph_breaks(step: Any) -> Any:
+def _without_graph_breaks(step: Any, optimizer: Optimizer) -> Callable[[], Any]:
     """The update is never traced, and outside a trace they do nothing."""
     if getattr(step, "__code__", None) is not _GRAD_SWITCHING_STEP:
-        return step
+        return partial(step, optimizer)
+    # These work out at each step that the CPU has no `foreach` kernels.
+    groups = optimizer.param_groups if type(optimizer) in (SGD, Adam, AdamW) else []
+    on_cpu = [group for group in groups if all(each.is_cpu for each in group["params"])]
 
-    def switching(optimizer: Optimizer) -> Any:
+    def switching() -> Any:
         before = torch.is_grad_enabled()
+        undecided = [group for group in on_cpu if group["foreach"] is None]
         try:
             torch._C._set_grad_enabled(optimizer.defaults["differentiable"])
+            for group in undecided:
+                group["foreach"] = False
             return step.__wrapped__(optimizer)
         finally:
             torch._C._set_grad_enabled(before)
+            for group in undecided:
+                group["foreach"] = None
 
     return switching

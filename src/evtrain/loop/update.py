@@ -100,11 +100,11 @@ class Updater:
         self._recorder.in_batch, run.updater = True, self
         try:
             self._begin_batch(0)
-            self._stopwatch.enter("update")
             if self._running_stats is not None:
                 self._running_stats.remember()
                 self._forget_step = run.tally.objects.remember()
             if self._update is not None:
+                self._stopwatch.enter("update")
                 if session.finish_copying is not None:  # it may step an optimizer itself
                     session.finish_copying()
                 with contextlib.suppress(_SkipUpdate):

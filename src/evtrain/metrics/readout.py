@@ -56,21 +56,21 @@ class Readout:
     """
 
     def __init__(self, device: Device, bus: Bus) -> None:
-        self._device = device
+        self._device, self._lags = device, device.lags
         self._bus = bus
         self._waiting: deque[LateMetrics] = deque()
         self._newest: LateMetrics | None = None
         self._lock = threading.Lock()
 
     def scalar(self, tensor: Tensor) -> Scalar:
-        if not self._device.is_remote(tensor):
+        if not (self._lags and self._device.is_remote(tensor)):
             return float(tensor.item())
         # A copy, because the tensor may be changed in place before the batch is submitted.
         target = self._device.torch_device
         return tensor.detach().to(target, torch.float64, non_blocking=True, copy=True).reshape(())
 
     def submit(self, entries: list[Entry], fold: Fold) -> Metrics:
-        if not self._device.lags:
+        if not self._lags:
             return Metrics(fold(entries))  # type: ignore[arg-type]
         remote = {id(x): x for entry in entries for x in entry if isinstance(x, Tensor)}
         if remote:

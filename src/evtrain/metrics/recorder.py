@@ -191,16 +191,17 @@ class Recorder:
 
     def _collect(self, outputs: Mapping[str, Any], tag: str, path: str, weight: Scalar) -> None:
         names = self._names.setdefault((self.prefix, tag, path), {})
+        entries, read = self._entries, self._readout.scalar
         for key, value in outputs.items():
             if key == "weight" and not path:
                 continue
             name = names.get(key) or names.setdefault(key, self.full_name(f"{path}{key}", tag))
             if type(value) is Tensor and not value.ndim:
-                self._entries.append((name, self._readout.scalar(value), weight))
+                entries.append((name, read(value), weight))
             elif (scalar := self._scalar(value)) is not None:
                 # Predictions do not turn into a metric because one batch has one sample.
                 if name not in self.tally.non_scalars:
-                    self._entries.append((name, scalar, weight))
+                    entries.append((name, scalar, weight))
             elif isinstance(value, Mapping):
                 self._collect(value, tag, f"{path}{key}/", weight)
             elif is_metric(value):
