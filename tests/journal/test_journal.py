@@ -78,8 +78,8 @@ def test_the_files_are_json_lines_under_a_header():
     header, *lines = map(json.loads, segments()[0].read_text().splitlines())
     assert (header["type"], header["format_version"]) == ("journal", 1)
     assert [line["type"] for line in lines] == [event.type for event in ev.replay("run")]
-    # The hub's BeforeTrainIter takes a number. Nobody listens to the update's events.
-    assert [line["seq"] for line in lines] == [1, 2, 3, 5, 7, 8, 9, 10]
+    # The first BeforeTrainIter, for the hub, takes a number. Nobody listens to the others.
+    assert [line["seq"] for line in lines] == [1, 2, 3, 5, 6, 7, 8, 9]
 
 
 @pytest.mark.parametrize("options", [{"journal": False}, {"fast_dev_run": True}])
