@@ -88,7 +88,7 @@ class Saving:
             self._prepare()
 
     def _is_fleeting(self) -> bool:
-        """Whether an epoch's save would take longer than the work that it keeps, and not stay."""
+        """Whether an epoch's save would keep under a second of work, and soon be replaced."""
         run, options = self._run, self._options
         is_replaced = options.keep == 1 or bool(options.keep and options.ranking)
         return (

@@ -51,7 +51,7 @@ def stepper(optimizer: Optimizer) -> Callable[[], Any]:
     noting = getattr(getattr(own, "__code__", None), "co_qualname", "").startswith("LRScheduler.")
     if getattr(method, "__code__", None) is not _PROFILED_STEP or (own and not noting):
         return lambda: optimizer.step()
-    bare, called = _without_graph_breaks(method.__wrapped__, optimizer), False
+    bare, called = _bare_step(method.__wrapped__, optimizer), False
 
     def step() -> Any:
         nonlocal called
@@ -71,11 +71,11 @@ def stepper(optimizer: Optimizer) -> Callable[[], Any]:
     return step
 
 
-def _without_graph_breaks(step: Any, optimizer: Optimizer) -> Callable[[], Any]:
-    """The update is never traced, and outside a trace they do nothing."""
+def _bare_step(step: Any, optimizer: Optimizer) -> Callable[[], Any]:
+    """Without its graph breaks, as the update is never traced, or its search for kernels."""
     if getattr(step, "__code__", None) is not _GRAD_SWITCHING_STEP:
         return partial(step, optimizer)
-    # These work out at each step that the CPU has no `foreach` kernels.
+    # Left to decide, these optimizers find at each step that the CPU has no `foreach` kernels.
     groups = optimizer.param_groups if type(optimizer) in (SGD, Adam, AdamW) else []
     on_cpu = [group for group in groups if all(each.is_cpu for each in group["params"])]
 
