@@ -1,6 +1,7 @@
 """Small models, data and spies that the tests share."""
 
 import contextlib
+import importlib
 import os
 import secrets
 import select
@@ -22,6 +23,9 @@ import evtrain as ev
 ROOT = Path(__file__).parent.parent
 WAIT_S = 30  # a bound on waits that end at once when all is well
 QUIET = {"logger": False, "checkpoint": False, "journal": False, "progress_bar_refresh_rate": 0}
+
+if late := os.environ.get("EVTRAIN_TEST_LAG"):  # here, so that it reaches programs and ranks too
+    importlib.import_module("lag").KINDS[late]()
 
 
 class Scale(nn.Module):

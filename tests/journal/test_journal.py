@@ -378,8 +378,10 @@ async def test_a_stream_replays_and_goes_live_with_no_gap_or_repeat(paused, reco
     at_least = recorder.events[-1].step + 500
     await recorder.wait_for(ev.AfterTrainIter, lambda event: event.step >= at_least)
     trainer.send(ev.Stop())
-    assert [event async for event in streams[0]] == list(ev.replay("run"))
-    assert [event.step async for event in streams[1]] == list(range(202, (await fit).step + 1))
+    streamed = [event async for event in streams[0]]
+    result = await fit  # a stream may get `AfterRun` before the journal has written it
+    assert streamed == list(ev.replay("run"))
+    assert [event.step async for event in streams[1]] == list(range(202, result.step + 1))
 
 
 async def test_a_stream_made_before_a_resume_has_the_earlier_steps_once():
