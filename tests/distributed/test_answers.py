@@ -200,6 +200,46 @@ def test_weights_and_metrics_equal_those_of_one_process(size, strategy):
         close(actual, expected, rtol=1e-6)
 
 
+def parts_step(model, batch):
+    parts = batch.values() if isinstance(batch, dict) else [batch]
+    return sum(classify(model, part)["loss"] for part in parts if part is not None)
+
+
+COMBINED = {
+    "alike": lambda size: ev.CombinedLoader({"a": loader(7, size), "b": loader(7, size)}),
+    "in turn": lambda size: ev.CombinedLoader(
+        {"a": loader(7, size), "b": loader(5, size)}, "sequential"
+    ),
+    "cycled": lambda size: ev.CycleIterator(loader(7, size), 9),
+}
+
+
+def train_combined(size, **settings):
+    found = {}
+    for name, data in COMBINED.items():
+        for window in (1, 3):
+            trainer = quiet(parts_step, momentum, mlp(), accumulate_grad_batches=window, **settings)
+            loss = trainer.fit(data(size)).metrics["train/loss_epoch"]
+            found[name, window] = weights_of(trainer.model), loss
+    return found
+
+
+@EVERY_JOB
+def test_a_short_last_round_of_combined_data_counts_each_sample_once(size, strategy):
+    actual = the_same(on_ranks(size, lambda rank: train_combined(1, strategy=strategy)))
+    torch.testing.assert_close(actual, train_combined(size), atol=1e-6, rtol=1e-6)
+
+
+def test_beside_a_longer_source_the_ranks_repeat_a_short_round_evenly():
+    def trained(size):
+        trainer = quiet(lambda model, batch: model(batch[0]).mean() + model(batch[1]).mean())
+        loaders = [DataLoader(torch.arange(float(count)), size) for count in (6, 8)]
+        trainer.fit(ev.CombinedLoader(loaders))
+        return trainer.model.w.item()
+
+    assert on_ranks(4, lambda rank: trained(1)) == [trained(4)] * 4
+
+
 class Weight(nn.Module):
     def __init__(self):
         super().__init__()

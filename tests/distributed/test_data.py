@@ -1,12 +1,14 @@
 """Which samples each rank gets."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from kit import batches, echo_step, quiet
 from ranks import STRATEGIES, logged, mlp, on_ranks, the_same
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -270,6 +272,70 @@ def test_a_stream_that_all_ranks_have_is_refused_without_loss_of_work_and_can_be
     first, second = on_ranks(2, told)
     assert first == ([0, 2], [0, 1, 2, 3], "step-00000003")
     assert second == ([1, 3], [0, 1, 2, 3], "step-00000003")
+
+
+class Shuffles(IterableDataset):
+    """With the global generator, which differs from rank to rank."""
+
+    def __init__(self, samples, take=slice(None)):
+        self.samples, self.take = samples, take
+
+    def __iter__(self):
+        return (self.samples[n] for n in torch.randperm(len(self.samples))[self.take])
+
+
+class UnseededSampler:
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(200).tolist())
+
+
+def idle_step(model, batch):
+    return model.w * 1
+
+
+def overlapping(rank):
+    rows = torch.randn(2000, 3, generator=seeded(0))
+    tokens = [torch.arange(n, 2 * n) for n in range(1, 200)]
+    pad = partial(pad_sequence, batch_first=True)
+    sources = [
+        DataLoader(Shuffles(rows[:200]), 8),
+        DataLoader(Shuffles(rows[:400], slice(rank, None, 2)), 8),
+        DataLoader(Shuffles(rows[:200].numpy()), 8, collate_fn=np.stack),
+        DataLoader(Shuffles([{"text": f"line {n}", "label": n % 2} for n in range(200)]), 8),
+        DataLoader(Shuffles(tokens), 8, collate_fn=pad),
+        DataLoader(Shuffles(torch.arange(200).to(torch.uint16)), 8),
+        DataLoader(rows, 8, sampler=UnseededSampler()),
+        ev.CombinedLoader({"a": DataLoader(rows, 8), "b": [DataLoader(Shuffles(rows[:200]), 8)]}),
+    ]
+    for source in sources:
+        for verb in (quiet(idle_step).fit, quiet(idle_step).validate):
+            with pytest.raises(ev.ConfigurationError, match="several ranks the same samples"):
+                verb(source)
+    with pytest.raises(ev.ConfigurationError, match="begins alike"):
+        quiet(idle_step).fit(ev.CombinedLoader([DataLoader(rows), DataLoader(Stream(VALUES))]))
+
+    trainer, long = quiet(idle_step, checkpoint=True, log_dir="run"), DataLoader(Shuffles(rows), 4)
+    with pytest.raises(ev.ConfigurationError, match="several ranks the same samples"):
+        trainer.fit(long)
+    saved = trainer.result.checkpoint.name
+    return saved, trainer.fit(long, shard_data=False, max_steps=260).step
+
+
+def test_a_stream_that_each_rank_shuffles_in_its_own_way_is_refused_without_loss_of_work():
+    assert the_same(on_ranks(2, overlapping)) == ("step-00000256", 260)
+
+
+def duplicates(rank):
+    steps = []
+    for kinds in (2, 100, 1000, 10_000):
+        drawn = torch.randint(kinds, (1024,), generator=seeded(rank))
+        steps.append(quiet(idle_step).fit(DataLoader(Stream(drawn), 64)).step)
+    mixed = batches(1, 2, 3) if rank else DataLoader(Stream(VALUES[4:6]))
+    return [*steps, quiet(idle_step).fit(mixed).step]
+
+
+def test_shards_with_duplicates_or_of_different_kinds_are_read():
+    assert the_same(on_ranks(2, duplicates)) == [16, 16, 16, 16, 2]
 
 
 class OnlyNoise(Dataset):

@@ -1,10 +1,16 @@
-"""How many samples a batch holds."""
+"""How many samples a batch holds, and whether they count."""
 
 import dataclasses
 from collections.abc import Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+
+class Filler(NamedTuple):
+    """Another rank's batch, which keeps this one in step through a short last round."""
+
+    batch: Any
 
 
 def batch_size(batch: Any) -> int:

@@ -1,12 +1,15 @@
 """Several sources read as one."""
 
+import functools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from torch.utils.data import Dataset, IterableDataset
 
+from evtrain.data.batches import Filler
 from evtrain.data.sources import check_iterable, length_of, set_epoch
 from evtrain.errors import ConfigurationError, suggest
 from evtrain.values import MAX_NESTING
@@ -28,6 +31,10 @@ class Composite(ABC):
     @abstractmethod
     def combine(self, reading: "Pass") -> Any:
         """The next batch, or `END`."""
+
+    @abstractmethod
+    def split(self, batch: Any) -> list[Any]:
+        """Each source's part of a batch."""
 
     def __iter__(self) -> "Pass":
         return self.own_pass if self.endless else Pass(self, self.sources, iter)
@@ -51,19 +58,25 @@ class Pass(Iterator[Any]):
         self.ended = [False] * len(sources)  # at least once
         self.iterators: list[Iterator[Any] | None] = [None] * len(sources)
         self._composite, self._sources, self._open = composite, sources, open
+        self._has_own = False  # whether the batch in the making has a part that is no filler
 
     def __next__(self) -> Any:
+        self._has_own = False
         if self.finished or (batch := self._composite.combine(self)) is END:
             self.finished, self.iterators = True, [None] * len(self._sources)
             raise StopIteration
         self.count += 1
-        return batch
+        return batch if self._has_own else Filler(batch)
 
     def pull(self, index: int) -> Any:
         if (iterator := self.iterators[index]) is None:
             iterator = self.iterators[index] = self._open(self._sources[index])
         if (batch := next(iterator, END)) is END:
             self.ended[index], self.iterators[index] = True, None
+        elif type(batch) is Filler:
+            return batch.batch
+        else:
+            self._has_own = True
         return batch
 
     def pull_cycling(self, index: int) -> Any:
@@ -89,6 +102,9 @@ class CycleIterator(Composite):
 
     def combine(self, reading: Pass) -> Any:
         return reading.pull_cycling(0) if reading.count < self.length else END
+
+    def split(self, batch: Any) -> list[Any]:
+        return [batch]
 
     def __next__(self) -> Any:
         return next(self.own_pass)
@@ -130,6 +146,9 @@ class CombinedLoader(Composite):
                 cycles = self.mode == "max_size_cycle"
                 batches[index] = reading.pull_cycling(index) if cycles else None
         return self._tree.build(iter(batches))
+
+    def split(self, batch: Any) -> list[Any]:
+        return [functools.reduce(operator.getitem, path, batch) for path in self._tree.paths]
 
     def __len__(self) -> Any:
         lengths: list[Any] = [length_of(source) for source in self.sources]
@@ -197,20 +216,24 @@ class _Tree:
     def __init__(self, given: Any, name: str, is_source: Callable[[Any], bool]) -> None:
         self.leaves: list[Any] = []
         self.labels: list[str] = []
-        self._shape = self._flatten(given, name, is_source, 0)
+        self.paths: list[tuple[Any, ...]] = []
+        self._name, self._is_source = name, is_source
+        self._shape = self._flatten(given, ())
 
-    def _flatten(self, node: Any, label: str, is_source: Callable[[Any], bool], depth: int) -> Any:
+    def _flatten(self, node: Any, path: tuple[Any, ...]) -> Any:
+        label, depth = self._name + "".join(f"[{key!r}]" for key in path), len(path)
         nests = isinstance(node, Mapping) or (
-            isinstance(node, list | tuple) and (not depth or _holds(node, is_source, depth))
+            isinstance(node, list | tuple) and (not depth or _holds(node, self._is_source, depth))
         )
         if not nests:
             self.leaves.append(node)
             self.labels.append(label)
+            self.paths.append(path)
             return None
         if not node:
             raise ConfigurationError(f"{label} is empty: there is nothing to combine.")
         _check_depth(depth)
-        return _map(node, lambda k, x: self._flatten(x, f"{label}[{k!r}]", is_source, depth + 1))
+        return _map(node, lambda key, child: self._flatten(child, (*path, key)))
 
     def build(self, leaves: Iterator[Any]) -> Any:
         def fill(_: object, node: Any) -> Any:

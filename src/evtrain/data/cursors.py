@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from evtrain.data.attributes import Attributes, Values
+from evtrain.data.batches import Filler
 from evtrain.data.combined import END, Composite, Pass, is_one_shot
-from evtrain.data.share import Filler, Share
+from evtrain.data.share import Share
 from evtrain.data.sources import batch_size_of
 from evtrain.device import rng
 from evtrain.device.tensors import map_leaves
@@ -36,7 +37,6 @@ class Chance:
     matters: bool = False  # whether any source could be upset by sharing
     trains: bool = True
     share: Share | None = None
-    is_part: bool = False  # of a combined source, in whose batches a filler is just a repeat
     resumes: bool = False  # the state that is to be loaded is a checkpoint's
 
     @contextlib.contextmanager
@@ -269,8 +269,8 @@ class Stateful(Cursor):
 class Strided(Cursor):
     """A rank's share of a source that cannot skip: every rank reads all of it."""
 
-    def __init__(self, source: Any, whole: Cursor, share: Share, marks_fillers: bool) -> None:
-        self._source, self._whole, self._share, self._marks = source, whole, share, marks_fillers
+    def __init__(self, source: Any, whole: Cursor, share: Share) -> None:
+        self._source, self._whole, self._share = source, whole, share
         in_memory = isinstance(source, Sequence)
         self._shuffling = contextlib.nullcontext if in_memory else share.shuffling
 
@@ -288,7 +288,7 @@ class Strided(Cursor):
             pick = self._share.pick(self._whole, self._source)
         if pick is None:
             raise StopIteration
-        return Filler(pick.item) if pick.is_filler and self._marks else pick.item
+        return Filler(pick.item) if pick.is_filler else pick.item
 
     def state_dict(self) -> State:
         return self._whole.state_dict()

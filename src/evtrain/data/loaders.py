@@ -16,6 +16,7 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from evtrain.data.batches import Filler
 from evtrain.data.combined import Composite
 from evtrain.data.cursors import (
     Chance,
@@ -27,7 +28,7 @@ from evtrain.data.cursors import (
     Stateful,
     Strided,
 )
-from evtrain.data.share import Filler, Share
+from evtrain.data.share import Share
 from evtrain.data.sources import batch_size_of, takes_epoch
 from evtrain.data.tensor_batches import has_tensor_batches, tensor_batch
 from evtrain.device import rng
@@ -59,7 +60,7 @@ def cursor_for(source: Any, chance: Chance) -> Cursor:
         if _is_indexed(source):
             return Indexed(source, chance, share)
         whole = cursor_for(source, Chance(chance.generators, trains=chance.trains))
-        return Strided(source, whole, share, not chance.is_part)
+        return Strided(source, whole, share)
     if _is_stateful(source):
         return Stateful(source)
     if has_parts(source):
@@ -67,7 +68,7 @@ def cursor_for(source: Any, chance: Chance) -> Cursor:
         for index, part in enumerate(source.sources):  # any of them may draw what another does
             shared = chance.shared if len(source.sources) == 1 else set(chance.generators)
             label = f"{chance.label}.{index}"
-            own = dataclasses.replace(chance, shared=shared, label=label, is_part=True)
+            own = dataclasses.replace(chance, shared=shared, label=label)
             parts.append(cursor_for(part, own))
             chance.matters |= own.matters
         return Combined(source, parts)
@@ -274,7 +275,7 @@ class Indexed(Cursor):
             return
         while pick := share.pick(entries, self._loader):
             seed, number = first_seed + number + pick.place, number + share.size
-            yield seed if seeded else None, pick.item, pick.is_filler and not self._chance.is_part
+            yield seed if seeded else None, pick.item, pick.is_filler
 
     def _recut(self, entries: Iterator[Any]) -> Iterator[Any]:
         batcher: Any = self._loader.batch_sampler

@@ -20,12 +20,6 @@ from evtrain.data.sources import length_of
 from evtrain.device import rng
 
 
-class Filler(NamedTuple):
-    """Another rank's batch, which keeps this one in step through a short last round."""
-
-    batch: Any
-
-
 class Pick(NamedTuple):
     item: Any
     place: int  # in its round
@@ -41,7 +35,7 @@ class Share:
     is_all_split: bool = False
     is_even: bool = False  # every rank is sure to get as many batches
     strides_itself: bool = False  # its sampler takes this rank's part, perhaps of a shuffle
-    is_unchecked: bool = False  # it has a stream, which should be sharded already
+    unchecked: dict[int, int] = field(default_factory=dict)  # places of sources to audit, by id
     length: float | None = None
     random: dict[str, Any] = field(default_factory=dict)  # what all ranks shuffle with
 
@@ -61,9 +55,11 @@ class Share:
         group = list(itertools.islice(items, self.size))
         if len(group) < self.size and self._drops_last(source):
             return None
-        if self.rank < len(group):
-            return Pick(group[self.rank], self.rank, False)
-        return Pick(group[0], 0, True) if group and self.trains else None
+        is_filler = self.rank >= len(group)
+        if is_filler and not (group and self.trains):
+            return None
+        place = self.rank % len(group)  # beside another source's batch, a filler counts
+        return Pick(group[place], place, is_filler)
 
     def _drops_last(self, source: Any) -> bool:
         batcher = getattr(source, "batch_sampler", None)

@@ -13,7 +13,6 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from evtrain.data.feed import Feed
 from evtrain.data.loaders import has_parts, has_true_length
 from evtrain.data.share import Share
 from evtrain.data.sources import length_of
@@ -21,7 +20,6 @@ from evtrain.device import rng
 from evtrain.distributed.likeness import (
     Look,
     are_alike,
-    digests,
     look_at,
     overlap,
     seeded,
@@ -31,8 +29,8 @@ from evtrain.distributed.ranks import Ranks
 from evtrain.errors import ConfigurationError
 
 Choice = bool | Literal["auto"]
-_PURPOSE = "comparing the data"
-_SAY_WHICH = (
+PURPOSE = "comparing the data"
+SAY_WHICH = (
     "Pass shard_data=True to split data that all ranks have whole, or shard_data=False if each "
     "is to read all that it has."
 )
@@ -46,19 +44,25 @@ def share_out(
         return source, None
     source = source if trains or choice is False else _unpadded(ranks, source, label)
     leaves, share = list(_leaves(source)), Share(ranks.rank, ranks.size, trains, is_even=True)
-    look = look_at if choice == "auto" else lambda leaf: Look(length_of(leaf))
-    looks = ranks.everywhere(lambda: [*map(look, leaves)], _PURPOSE)
-    for leaf, seen in zip(leaves, zip(*looks, strict=True), strict=True):
+
+    def look(leaf: Any) -> Look:
+        seen = look_at(leaf) if choice == "auto" else Look(length_of(leaf))
+        return seen._replace(is_length_true=has_true_length(leaf))
+
+    looks = ranks.everywhere(lambda: [*map(look, leaves)], PURPOSE)
+    for place, (leaf, seen) in enumerate(zip(leaves, zip(*looks, strict=True), strict=True)):
         if choice is True or are_alike(seen):
             share.split.add(id(leaf))
             continue
         is_as_long = len({each.length for each in seen}) == 1
-        share.is_even &= is_as_long and has_true_length(leaf)
+        is_length_true = all(each.is_length_true for each in seen)
+        share.is_even &= is_as_long and is_length_true
+        if choice == "auto" and not is_length_true:  # a stream, or a sampler of its own
+            share.unchecked[id(leaf)] = place
         if seen[0].order is None:
-            share.is_unchecked = choice == "auto"
             continue
         has_own_order = any(each.order != seen[0].order for each in seen)
-        share.strides_itself = has_own_order and leaf is source and not has_true_length(leaf)
+        share.strides_itself = has_own_order and leaf is source and not is_length_true
         if is_as_long:
             _check_sharded(ranks, leaf, seen, has_own_order, label)
     share.is_all_split = all(id(each) in share.split for each in leaves)
@@ -67,7 +71,7 @@ def share_out(
         share.split = {id(source)}
     share.length = share.length_of(source)
     if trains:
-        lengths: list[Any] = ranks.exchange(share.length, _PURPOSE)
+        lengths: list[Any] = ranks.exchange(share.length, PURPOSE)
         share.length = None if None in lengths else min(lengths)
     return source, share
 
@@ -75,7 +79,7 @@ def share_out(
 def _check_sharded(
     ranks: Ranks, leaf: Any, seen: Sequence[Look], has_own_order: bool, label: str
 ) -> None:
-    overlaps = overlap(ranks.everywhere(lambda: sketches_of(leaf, seen), _PURPOSE))
+    overlaps = overlap(ranks.everywhere(lambda: sketches_of(leaf, seen), PURPOSE))
     if overlaps:
         raise ConfigurationError(
             f"{label} differs between the ranks, yet they have samples in common. After a split "
@@ -85,25 +89,8 @@ def _check_sharded(
     if overlaps is None and not has_own_order:
         raise ConfigurationError(
             f"{label} is not seen to be the same on all ranks, nor to be sharded. If it should "
-            f"be the same, seed what makes it. {_SAY_WHICH}"
+            f"be the same, seed what makes it. {SAY_WHICH}"
         )
-
-
-def find_unsharded_stream(ranks: Ranks, feed: Feed, batch: Any) -> ConfigurationError | None:
-    """By its first batch. To split it on that evidence alone could lose most of it."""
-    if feed.share is not None and feed.share.is_unchecked:
-        feed.share.is_unchecked, seen = False, ranks.exchange(digests(batch), _PURPOSE)
-        if seen[0] and seen.count(seen[0]) == len(seen):
-            return ConfigurationError(
-                f"{feed.label} is a stream that begins alike on every rank, so each sample would "
-                f"count {ranks.size} times. Shard it by rank, or say what is meant. {_SAY_WHICH}"
-            )
-    return None
-
-
-def check_first_batch(ranks: Ranks, feed: Feed, batch: Any) -> None:
-    if error := find_unsharded_stream(ranks, feed, batch):
-        raise error
 
 
 def _agree_on_order(ranks: Ranks, share: Share, split: list[Any]) -> None:
@@ -112,7 +99,7 @@ def _agree_on_order(ranks: Ranks, share: Share, split: list[Any]) -> None:
     own = {n: each for n, each in found if ".dataset." not in n and ".data_source." not in n}
     shared = rng.global_generators(torch.device("cpu"))
     with contextlib.nullcontext() if share.trains else seeded():
-        states, share.random = ranks.broadcast((rng.read(own), rng.read(shared)), _PURPOSE)
+        states, share.random = ranks.broadcast((rng.read(own), rng.read(shared)), PURPOSE)
     rng.restore(own, states)
 
 
@@ -160,7 +147,7 @@ def _without_padding(ranks: Ranks, sampler: DistributedSampler[Any]) -> list[int
             own = list(itertools.islice(copy.copy(sampler), int(most)))
         return [*map(int, own)] if all(hasattr(each, "__index__") for each in own) else []
 
-    rounds = itertools.zip_longest(*ranks.everywhere(read, _PURPOSE))
+    rounds = itertools.zip_longest(*ranks.everywhere(read, PURPOSE))
     indices = [index for each in rounds for index in each if index is not None]
     once = list(dict.fromkeys(indices))
     if not 0 < len(indices) - len(once) < ranks.size:

@@ -38,6 +38,7 @@ class Look(NamedTuple):
     order: list[str] | None = None
     samples: Sequence[str | None] = ()  # `None` for a field that differs from read to read
     contents: Sequence[list[str]] = ()  # of each of the dataset's own lists
+    is_length_true: bool = False
 
 
 @contextlib.contextmanager
@@ -134,7 +135,7 @@ def _as_doubles(column: Any) -> Any:
 def _lists(dataset: Any) -> Iterator[tuple[Any, bool]]:
     """As of files or of a subset's indices, and whether each has an item for each sample."""
     length = length_of(dataset)
-    if isinstance(dataset, list | tuple | range) or _is_array(dataset):
+    if isinstance(dataset, list | tuple | range) or is_array(dataset):
         yield dataset, True
         return
     own = getattr(dataset, "__dict__", {}).items()
@@ -143,11 +144,11 @@ def _lists(dataset: Any) -> Iterator[tuple[Any, bool]]:
             yield from _lists(value)
         elif isinstance(value, list | tuple) and value and isinstance(value[0], Dataset):
             yield from itertools.chain.from_iterable(map(_lists, _spread(value)))
-        elif isinstance(value, list | tuple | range) or (_is_array(value) and len(value) == length):
+        elif isinstance(value, list | tuple | range) or (is_array(value) and len(value) == length):
             yield value, len(value) == length
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     """Of numbers, and in memory."""
     if type(value) is Tensor:
         is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from evtrain.data.combined import END, Composite
 from evtrain.data.feed import Feed
 from evtrain.device.tensors import map_leaves
+from evtrain.distributed.audit import Audit
 from evtrain.distributed.ballot import STRAYED
-from evtrain.distributed.data import find_unsharded_stream
 from evtrain.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -61,12 +61,17 @@ def paced(
     is_combined = isinstance(feed.source, Composite)  # any of its batches may have other gaps
     left = 0 if is_combined else min(feed.length or 0, at_most or math.inf)
     stride, working_s, meeting_s, spare, waiting = 0, 0.0, 0.0, END, END
-    while True:
-        batch, waiting = next(batches, END) if waiting is END else waiting, END
-        if error := find_unsharded_stream(session.ranks, feed, batch):
+    audit = Audit(session.ranks, feed)
+
+    def refuse(error: ConfigurationError | None) -> None:
+        if error is not None:
             if session.verb != "fit" or not session.run.iter:
                 raise error
             control.fail_once_saved(error)
+
+    while True:
+        batch, waiting = next(batches, END) if waiting is END else waiting, END
+        refuse(audit.first(None if batch is END else batch))
         if sharding and batch is not END:
             spare = _shell(batch)
         ahead = 0 if batch is END else int(max(1, left))
@@ -79,6 +84,7 @@ def paced(
             raise ConfigurationError(STRAYED)
         control.hold()
         if control.stopping or not (most := max(each.ahead for each in ranks)):
+            refuse(audit.compare(is_last=at_most is None))
             return
         stride = _next_stride(stride, ranks)
         if sharding:
@@ -94,6 +100,7 @@ def paced(
             batch = next(batches, END) if index else batch
             control.served_at = time.monotonic()
             if batch is not END:
+                audit.note(batch)
                 yield batch
             elif sharding:
                 idle(_shell(spare))

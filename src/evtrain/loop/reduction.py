@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from evtrain.data.share import Filler
+from evtrain.data.batches import Filler
 from evtrain.device import rng
 from evtrain.device.shards import is_sharded
 from evtrain.distributed import ballot
@@ -57,7 +57,7 @@ class Reduction:
         self._has_warned = False
         self._group_counts: dict[Optimizer, int] = {}
         self._seen: set[str | None] = set()  # closures
-        self.filler: int | None = None  # its place in the window
+        self.fillers: list[int] = []  # their places in the window
         self._ballots: list[Ballot] = []
         session.recorder.passed = []
 
@@ -70,9 +70,10 @@ class Reduction:
             self._sharding.reset()
 
     def begin_step(self, window: list[Any]) -> None:
-        self._size, self._ballots, self.filler = len(window), [], None
-        if type(window[-1]) is Filler:
-            window[-1], self.filler = window[-1].batch, len(window) - 1
+        self._size, self._ballots = len(window), []
+        self.fillers = [place for place, each in enumerate(window) if type(each) is Filler]
+        for place in self.fillers:
+            window[place] = window[place].batch
 
     def end_step(self) -> None:
         if self._buffers:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from evtrain.data.batches import Filler
 from evtrain.data.feed import Feed, total_length
-from evtrain.data.share import Filler
 from evtrain.data.sources import set_epoch
 from evtrain.device import rng
+from evtrain.distributed.audit import Audit
 from evtrain.distributed.checks import check_alike, find_drift
-from evtrain.distributed.data import check_first_batch
 from evtrain.errors import ConfigurationError, NonFiniteLossError
 from evtrain.events import (
     AfterTrain,
@@ -72,6 +72,7 @@ class Training:
             )
         self._feed = feed
         self._counts_batches = feed.share is not None and not feed.share.is_even
+        self._audit = Audit(session.ranks, feed)
         self._evaluation = self._plan_validation(val, val_step)
         self._validation_feeds = self._evaluation.feeds if self._evaluation else []
         if self._evaluation is not None:
@@ -338,8 +339,11 @@ class Training:
         least, most = ranks.extremes(len(window))
         if least < most:
             logger.warning("%s has run out on one rank, so data is left on others.", label)
-        if least:
-            check_first_batch(ranks, self._feed, window[0])
+        if least and (error := self._audit.first(window[0])):
+            raise error
+        ends = least < self._settings.accumulate_grad_batches
+        if error := self._audit.follow(window[:least], ends):
+            self._control.fail_once_saved(error)
         return window[:least]
 
     def _watched_step(self, window: list[Any]) -> bool:

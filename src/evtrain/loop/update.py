@@ -205,7 +205,7 @@ class Updater:
         reduction.begin_window(closure.optimizers)
         for position in range(len(self._window)):
             self._go_to(position)
-            if position == reduction.filler:
+            if position in reduction.fillers:
                 with self._recorder.discarding(self._run.model):
                     loss, value, weight, size = self._forward(closure)[0], 0.0, 0.0, 0
             else:
