@@ -315,7 +315,7 @@ class Trainer:
         self._take_turn("load")
         try:
             sharding = sharding_of(self.model)
-            read = partial(weights_to_use, mesh=sharding.mesh if sharding else None)
+            read = partial(weights_to_use, mesh=sharding.mesh if sharding else None, mapped=True)
             saved, weights = self._built_ins.read(checkpoint, self._run, read)
             check_model(self.model, saved, weights)
             if self.checkpoint is not None:

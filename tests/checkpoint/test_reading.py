@@ -260,3 +260,26 @@ def test_validating_loaded_weights_leaves_the_curves_in_order():
     tuner.validate(ones(1))
     tuner.fit(ones(1), ones(1))
     assert curve("second", "val/loss") == [(0, -2), (1, -3)]
+
+
+class Lookup(nn.Identity):
+    table = torch.arange(4.0)
+
+    def get_extra_state(self):
+        return {"table": self.table}
+
+    def set_extra_state(self, state):
+        self.table = state["table"]
+
+
+def test_nothing_that_was_loaded_holds_the_checkpoints_files():
+    def keeping():
+        return trainer(nn.Sequential(network(), Lookup()), hooks=[ev.EMA(0.5)])
+
+    path = keeping().fit(loader(), max_epochs=1).checkpoint
+    resumed, loaded, weights = keeping(), keeping(), ev.load_weights(path)
+    loaded.load(path)
+    resumed.fit(loader(), resume=path)
+    assert str(path.parent) not in Path("/proc/self/maps").read_text()
+    tables = resumed.model[1].table, loaded.model[1].table, weights["1._extra_state"]["table"]
+    assert [table.tolist() for table in tables] == [[0, 1, 2, 3]] * 3

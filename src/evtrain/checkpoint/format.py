@@ -7,6 +7,7 @@ import json
 import math
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -200,12 +201,18 @@ class Saved:
             file.seek(0)
             yield file
 
-    def load(self, name: str, device: torch.device | None = None) -> Any:
-        """The contents of one file, or nothing for one that this checkpoint does not have."""
+    def load(self, name: str, device: torch.device | None = None, mapped: bool = False) -> Any:
+        """The contents of one file, or nothing for one that this checkpoint does not have.
+
+        `mapped` tensors take no memory of their own, but hold the file open: only copy from them.
+        """
         if name not in self.manifest.files:
             return {}
         with self._verified(name) as file:
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            mapped &= sys.platform == "linux"
+            # Torch maps only by name. This one is sure to be of the file that was verified.
+            source = f"/proc/self/fd/{file.fileno()}" if mapped else file
+            content = torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
             return codec.decode(content, device or torch.device("cpu"))
 
     def copier_of(self, name: str) -> Writer:

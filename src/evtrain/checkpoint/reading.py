@@ -26,9 +26,12 @@ def load_weights(path: str | os.PathLike[str], *, best: bool = False) -> dict[st
     return read(places.locate(path), weights_to_use, best)[1]
 
 
-def weights_to_use(saved: Saved, mesh: Any = None) -> tuple[Saved, dict[str, Any]]:
+def weights_to_use(
+    saved: Saved, mesh: Any = None, mapped: bool = False
+) -> tuple[Saved, dict[str, Any]]:
     # Unless something is left out, all of `trained.pt` would only be overridden.
-    files = shards.load(saved, [MODEL, TRAINED] if saved.manifest.left_out else [MODEL], mesh)
+    names = [MODEL, TRAINED] if saved.manifest.left_out else [MODEL]
+    files = shards.load(saved, names, mesh, mapped=mapped)
     weights = files[MODEL]
     weights.update({n: x for n, x in files.get(TRAINED, {}).items() if n not in weights})
     return saved, weights

@@ -65,7 +65,7 @@ def load_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> No
     versions = getattr(weights, "_metadata", {})
 
     def load(source: Mapping[str, Any], names: list[str]) -> None:
-        state: Any = OrderedDict((n, laid_out_like(source[plain(n)], live[n])) for n in names)
+        state: Any = OrderedDict((n, _to_give(source[plain(n)], live[n])) for n in names)
         own = getattr(live, "_metadata", {}).items()
         state._metadata = {name: versions.get(plain(name), version) for name, version in own}
         model.load_state_dict(state, strict=False)
@@ -80,6 +80,11 @@ def load_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> No
         load(backup, buffers)
         raise CheckpointError(f"{saved.path} is for another model. {describe(error)}") from error
     load(weights, names)
+
+
+def _to_give(value: Any, live: Any) -> Any:
+    """A module may keep what it is given for other than a parameter, and so hold a mapped file."""
+    return laid_out_like(value if isinstance(live, nn.Parameter) else copy.deepcopy(value), live)
 
 
 def _detached(value: Any) -> Any:
@@ -116,7 +121,7 @@ class Resumption:
         self.saved = saved
         self._session, self._run, self._without = session, session.run, without
         mesh = session.sharding.mesh if session.sharding else None
-        self.weights, trained = shards.load(saved, [MODEL, TRAINED], mesh).values()
+        self.weights, trained = shards.load(saved, [MODEL, TRAINED], mesh, mapped=True).values()
         self.weights.update(trained)
         self._is_resized = saved.manifest.world_size != session.ranks.size
         state = shards.load(saved, [STATE], mesh, session.run.device)[STATE]

@@ -75,9 +75,15 @@ def outline(value: Any) -> Any:
     return torch.empty(value["shape"], dtype=value["dtype"], device="meta")
 
 
-def load(saved: Saved, names: list[str], mesh: Any, device: torch.device | None = None) -> Files:
+def load(
+    saved: Saved,
+    names: list[str],
+    mesh: Any,
+    device: torch.device | None = None,
+    mapped: bool = False,
+) -> Files:
     """These files, with their tensors sharded over `mesh`, or without one whole."""
-    files = {name: saved.load(name, device) for name in names}
+    files = {name: saved.load(name, device, mapped) for name in names}
     if piece_of(MODEL, 0) not in saved.manifest.files:
         return files
     wanted: dict[str, _Target] = {}
@@ -96,7 +102,8 @@ def load(saved: Saved, names: list[str], mesh: Any, device: torch.device | None 
     for rank in sorted(range(ranks), key=lambda each: abs(each - middle)):
         if not any(each.missing for each in wanted.values()):
             break
-        for key, piece in saved.load(piece_of(STATE if STATE in names else MODEL, rank)).items():
+        pieces = saved.load(piece_of(STATE if STATE in names else MODEL, rank), mapped=True)
+        for key, piece in pieces.items():
             if key in wanted:
                 wanted[key].take(piece["offset"], piece["data"])
     if lacking := [key for key, each in wanted.items() if each.missing]:
