@@ -1,5 +1,6 @@
 """The clock is a fake one that only the test moves, so nothing here depends on speed."""
 
+import asyncio
 import json
 import re
 import threading
@@ -103,15 +104,19 @@ def test_a_lagging_subscriber_is_named_and_waiting_for_it_counts(overflow, monke
     assert ("tokens" in result.summary(), capsys.readouterr().err.count("Time:")) == (False, 0)
 
 
+def burn(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_subscriber_that_holds_the_gil_during_training_is_named(spend, is_async):
     trainer, done = quiet(), threading.Event()
     at_step(trainer, 2, lambda: (done.wait(WAIT_S), spend(1)))
 
     def computes(event):
-        until = time.thread_time() + 0.3
-        while time.thread_time() < until:
-            pass
+        burn(0.3)
         done.set()
 
     async def computes_too(event):
@@ -121,6 +126,28 @@ def test_a_subscriber_that_holds_the_gil_during_training_is_named(spend, is_asyn
     trainer.on(ev.AfterRun)(lambda event: computes(event))
     summary = trainer.fit(ones(2)).summary()
     assert re.findall(r"subscriber (\S{8})\S* computed for 0.3 s", summary) == ["computes"]
+
+
+def test_an_async_subscriber_is_charged_its_own_computing_and_not_the_loops():
+    trainer, computed, done = quiet(), asyncio.Event(), threading.Semaphore(0)
+    at_step(trainer, 1, lambda: [done.acquire(timeout=WAIT_S) for _ in range(2)])
+    waiting = asyncio.Event()
+
+    @trainer.on(ev.BeforeTrain)
+    async def waits(event):
+        waiting.set()
+        await computed.wait()
+        done.release()
+
+    @trainer.on(ev.BeforeTrain)
+    async def computes(event):
+        await waiting.wait()
+        burn(0.3)
+        computed.set()
+        done.release()
+
+    stats = trainer.fit(ones(1)).subscribers
+    assert stats["computes"].cpu_seconds >= 0.3 > stats["waits"].cpu_seconds
 
 
 def test_throughput_is_published_and_drawn(monkeypatch):

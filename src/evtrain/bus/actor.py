@@ -4,7 +4,8 @@ import contextvars
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -156,17 +157,36 @@ class Actor:
             try:
                 result = call[0](*call[1])
                 if result is not None and inspect.isawaitable(result):
-                    call = self.delivery.host.call(self._deliver_async, result, calls)
+                    call = self.delivery.host.call(self._metered, result, calls)
                     continue
             except BaseException as error:  # SystemExit too: it would end this thread silently
                 self._fail(error)
             call = next(calls, None)
 
+    @types.coroutine
+    def _metered(
+        self, first: Awaitable[Any], calls: Iterator[_Call]
+    ) -> Generator[Any, Any, _Call | None]:
+        """`_deliver_async`, timed between its waits: during one, the loop works for others."""
+        turn, answer = self._deliver_async(first, calls), None
+        resume: Callable[[Any], Any] = turn.send
+        while True:
+            cpu, competed = time.thread_time(), self.competes
+            try:
+                request = resume(answer)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            finally:
+                self._count_cpu(cpu, competed)
+            try:
+                resume, answer = turn.send, (yield request)
+            except BaseException as error:
+                resume, answer = turn.throw, error
+
     async def _deliver_async(self, first: Awaitable[Any], calls: Iterator[_Call]) -> _Call | None:
         """Await `first` and the async calls that follow. Return the next call to make."""
         call: _Call | None = (lambda: first, ())
-        count, cpu, competed = 0, time.thread_time(), self.competes
-        began = time.perf_counter()
+        count = 0
         while call is not None and (count == 0 or id(call[0]) in self._async_handlers):
             try:
                 await call[0](*call[1])
@@ -178,10 +198,6 @@ class Actor:
             call = next(calls, None)
             if count == _CALLS_IN_A_TURN:
                 break
-        # While a handler awaits, the loop's time is that of others. One that computes never waits.
-        self._count_cpu(
-            cpu, competed and time.thread_time() - cpu > (time.perf_counter() - began) / 3
-        )
         return call
 
     def _pass_marker(self) -> None:
