@@ -30,7 +30,7 @@ from evtrain.bus.subscriber import (
 )
 from evtrain.checkpoint.options import Checkpoint
 from evtrain.checkpoint.reading import weights_to_use
-from evtrain.checkpoint.restoring import Part, check_model, load_model, parts_left_out
+from evtrain.checkpoint.restoring import Part, check_model, load_model, only_copies, parts_left_out
 from evtrain.commands import Command, Stop
 from evtrain.device.backends import select_device
 from evtrain.distributed.checks import check_alike, telling_of_a_wait
@@ -315,7 +315,8 @@ class Trainer:
         self._take_turn("load")
         try:
             sharding = sharding_of(self.model)
-            read = partial(weights_to_use, mesh=sharding.mesh if sharding else None, mapped=True)
+            mesh = sharding.mesh if sharding else None
+            read = partial(weights_to_use, mesh=mesh, mapped=only_copies(self.model))
             saved, weights = self._built_ins.read(checkpoint, self._run, read)
             check_model(self.model, saved, weights)
             if self.checkpoint is not None:

@@ -272,14 +272,23 @@ class Lookup(nn.Identity):
         self.table = state["table"]
 
 
-def test_nothing_that_was_loaded_holds_the_checkpoints_files():
-    def keeping():
-        return trainer(nn.Sequential(network(), Lookup()), hooks=[ev.EMA(0.5)])
+class Assigns(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.ones(4))
 
-    path = keeping().fit(loader(), max_epochs=1).checkpoint
-    resumed, loaded, weights = keeping(), keeping(), ev.load_weights(path)
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.table.data = state.get(f"{prefix}table", self.table.data)
+
+
+@pytest.mark.parametrize("layer", [nn.Identity, Lookup, Assigns])
+def test_nothing_that_was_loaded_holds_the_checkpoints_files(layer):
+    def make():
+        return trainer(nn.Sequential(network(), layer()), hooks=[ev.EMA(0.5)])
+
+    path = make().fit(loader(), max_epochs=1).checkpoint
+    resumed, loaded, weights = make(), make(), ev.load_weights(path)
     loaded.load(path)
     resumed.fit(loader(), resume=path)
     assert str(path.parent) not in Path("/proc/self/maps").read_text()
-    tables = resumed.model[1].table, loaded.model[1].table, weights["1._extra_state"]["table"]
-    assert [table.tolist() for table in tables] == [[0, 1, 2, 3]] * 3
+    torch.testing.assert_close(loaded.model.state_dict(), weights, rtol=0, atol=0)

@@ -244,12 +244,15 @@ def short_ends(rank):
         overfit.fit(data, max_epochs=epochs)
         torch.rand(())
     assert seen[0] == seen[1]
+    in_turn = ev.CombinedLoader([DataLoader(VALUES[:3]), DataLoader(VALUES[9:])], "sequential")
+    overfit = quiet(lambda model, x: echo_step(model, x[0] if x[1] is None else x[1]))
+    found["in turn"] = overfit.fit(in_turn, overfit_batches=4).metrics["train/loss_epoch"]
     return found
 
 
 def test_a_short_last_round_counts_each_sample_once_or_is_dropped_as_asked():
     found = the_same(on_ranks(2, short_ends))
-    assert found == {"kept": (2, 2, 2), "dropped": (1, 1, 1.5), "overfit": 3.5}
+    assert found == {"kept": (2, 2, 2), "dropped": (1, 1, 1.5), "overfit": 3.5, "in turn": 5.5}
 
 
 def told(rank):
@@ -325,17 +328,27 @@ def test_a_stream_that_each_rank_shuffles_in_its_own_way_is_refused_without_loss
     assert the_same(on_ranks(2, overlapping)) == ("step-00000256", 260)
 
 
+def unstacked(samples):
+    return [each for each, _ in samples], torch.tensor([label for _, label in samples])
+
+
 def duplicates(rank):
     steps = []
     for kinds in (2, 100, 1000, 10_000):
         drawn = torch.randint(kinds, (1024,), generator=seeded(rank))
         steps.append(quiet(idle_step).fit(DataLoader(Stream(drawn), 64)).step)
+    # Neighbours share a label, and so do the ranks. They differ only where it is hard to see.
+    pairs = [(torch.tensor([n, n + 1.0]).roll(rank), n) for n in range(64)]
+    ragged = [(torch.full((1 + n % 3,), rank), n) for n in range(64)]
+    narrow = torch.randn(64, 9, generator=seeded(rank)).to(torch.float8_e4m3fn)
+    for samples, collate in (pairs, None), (ragged, unstacked), (narrow, None):
+        steps.append(quiet(idle_step).fit(DataLoader(Stream(samples), 4, collate_fn=collate)).step)
     mixed = batches(1, 2, 3) if rank else DataLoader(Stream(VALUES[4:6]))
     return [*steps, quiet(idle_step).fit(mixed).step]
 
 
 def test_shards_with_duplicates_or_of_different_kinds_are_read():
-    assert the_same(on_ranks(2, duplicates)) == [16, 16, 16, 16, 2]
+    assert the_same(on_ranks(2, duplicates)) == [16] * 7 + [2]
 
 
 class OnlyNoise(Dataset):

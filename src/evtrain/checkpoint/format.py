@@ -7,7 +7,6 @@ import json
 import math
 import os
 import shutil
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -209,9 +208,10 @@ class Saved:
         if name not in self.manifest.files:
             return {}
         with self._verified(name) as file:
-            mapped &= sys.platform == "linux"
-            # Torch maps only by name. This one is sure to be of the file that was verified.
-            source = f"/proc/self/fd/{file.fileno()}" if mapped else file
+            # Torch maps only by name. This one, Linux's, is sure to be of the verified file.
+            alias = Path(f"/proc/self/fd/{file.fileno()}")
+            mapped = mapped and alias.exists()
+            source = alias if mapped else file
             content = torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
             return codec.decode(content, device or torch.device("cpu"))
 

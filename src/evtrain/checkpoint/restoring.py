@@ -59,13 +59,25 @@ def check_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> N
         raise CheckpointError(f"{saved.path} is for another model: {'; '.join(problems)}.")
 
 
+def only_copies(model: nn.Module) -> bool:
+    """Whether loading is sure to leave it with nothing that it was given."""
+    ways = "load_state_dict", "_load_from_state_dict", "set_extra_state"
+    methods = (getattr(cls, way) for cls in {*map(type, model.modules())} for way in ways)
+    return (
+        all(method.__module__.startswith("torch.nn.") for method in methods)
+        and not any(each._load_state_dict_pre_hooks for each in model.modules())
+        # A copy of one shares its scales.
+        and not any(each.is_quantized for each in (*model.parameters(), *model.buffers()))
+    )
+
+
 def load_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> None:
     """Buffers go first, and can be put back: only their modules know which shapes will do."""
     live, plain = own_state(model), plain_naming(model)
     versions = getattr(weights, "_metadata", {})
 
     def load(source: Mapping[str, Any], names: list[str]) -> None:
-        state: Any = OrderedDict((n, _to_give(source[plain(n)], live[n])) for n in names)
+        state: Any = OrderedDict((n, laid_out_like(source[plain(n)], live[n])) for n in names)
         own = getattr(live, "_metadata", {}).items()
         state._metadata = {name: versions.get(plain(name), version) for name, version in own}
         model.load_state_dict(state, strict=False)
@@ -80,11 +92,6 @@ def load_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> No
         load(backup, buffers)
         raise CheckpointError(f"{saved.path} is for another model. {describe(error)}") from error
     load(weights, names)
-
-
-def _to_give(value: Any, live: Any) -> Any:
-    """A module may keep what it is given for other than a parameter, and so hold a mapped file."""
-    return laid_out_like(value if isinstance(live, nn.Parameter) else copy.deepcopy(value), live)
 
 
 def _detached(value: Any) -> Any:
@@ -121,7 +128,8 @@ class Resumption:
         self.saved = saved
         self._session, self._run, self._without = session, session.run, without
         mesh = session.sharding.mesh if session.sharding else None
-        self.weights, trained = shards.load(saved, [MODEL, TRAINED], mesh, mapped=True).values()
+        mapped = only_copies(session.run.model)
+        self.weights, trained = shards.load(saved, [MODEL, TRAINED], mesh, mapped=mapped).values()
         self.weights.update(trained)
         self._is_resized = saved.manifest.world_size != session.ranks.size
         state = shards.load(saved, [STATE], mesh, session.run.device)[STATE]

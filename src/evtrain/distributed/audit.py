@@ -4,22 +4,24 @@ What is found out is refused. To split a source on this evidence alone could los
 """
 
 import math
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
 from evtrain.data.batches import Filler, batch_size
 from evtrain.data.feed import Feed
 from evtrain.data.loaders import has_parts
-from evtrain.device import rng
-from evtrain.device.tensors import map_leaves
+from evtrain.device.tensors import map_leaves, raw_bytes
 from evtrain.distributed.data import PURPOSE, SAY_WHICH
 from evtrain.distributed.likeness import digests, is_array
 from evtrain.distributed.ranks import Ranks
 from evtrain.errors import ConfigurationError
 
 _BATCHES_NOTED = 256
-_VALUES_SUMMED = 4096  # of each sample's each field
+_BYTES_NOTED = 256 << 20
 _SAMPLES_NOTED = 64  # of each batch
 _DEVIATIONS = 5  # beyond what chance explains
 
@@ -30,7 +32,7 @@ class Audit:
     def __init__(self, ranks: Ranks, feed: Feed) -> None:
         self._ranks, self._feed = ranks, feed
         self._unchecked = feed.share.unchecked if feed.share else {}
-        self._noted: dict[int, list[list[Any]]] = defaultdict(list)  # each batch's columns
+        self._noted: dict[int, _Samples] = defaultdict(_Samples)
         self._has_begun, self._followed = False, 0
 
     def first(self, batch: Any) -> ConfigurationError | None:
@@ -50,8 +52,7 @@ class Audit:
 
     def note(self, batch: Any) -> None:
         for number, part in self._parts(batch):
-            if len(noted := self._noted[number]) < _BATCHES_NOTED:
-                noted.append(_columns(part))
+            self._noted[number].note(part)
 
     def follow(self, batches: list[Any], ends: bool) -> ConfigurationError | None:
         """Where all ranks have as many batches, it need not wait for the end to compare."""
@@ -64,7 +65,7 @@ class Audit:
         """Whether the ranks have read the same samples, in whatever order."""
         if not self._unchecked:
             return None
-        own = {number: _names(noted) for number, noted in self._noted.items()}
+        own = {number: noted.names for number, noted in self._noted.items()}
         firsts = self._ranks.broadcast(own, PURPOSE)
         shares = any(_have_in_common(own[n], firsts[n]) for n in own.keys() & firsts.keys())
         is_shared = any(self._ranks.exchange(shares, PURPOSE)[1:])
@@ -93,20 +94,40 @@ def _by_source(source: Any, batch: Any) -> Iterator[tuple[Any, Any]]:
         yield from _by_source(part, its_batch)
 
 
-def _columns(batch: Any) -> list[Any]:
-    """A sum or a text for each sample, from each field. Padding with zeros changes no sum."""
-    size, leaves = batch_size(batch) or 1, list[Any]()
+def _fields(batch: Any) -> list[list[bytes]]:
+    """Each field's first samples, if all fields can be read: a label alone names no sample."""
+    size, leaves = batch_size(batch), list[Any]()
     map_leaves(batch, leaves.append)
-    arrays = (x[:_SAMPLES_NOTED] for x in leaves if is_array(x) and len(x) == size)
-    sums = [x.reshape(len(x), -1)[:, :_VALUES_SUMMED].sum(1) for x in arrays]
-    texts = [each for each in leaves if isinstance(each, str | bytes)]
-    return sums + [texts[n : n + size][:_SAMPLES_NOTED] for n in range(0, len(texts), size)]
+    texts = [ascii(each).encode() for each in leaves if isinstance(each, str | bytes)]
+    arrays = [each for each in leaves if not isinstance(each, str | bytes | None)]
+    # To read a batch that is on a device would be a sync.
+    if not size or not all(is_array(x) and len(x) == size and _is_on_host(x) for x in arrays):
+        return []
+    fields = [texts[n : n + size][:_SAMPLES_NOTED] for n in range(0, len(texts), size)]
+    for array in arrays:
+        rows = array[:_SAMPLES_NOTED]
+        rows = raw_bytes(rows).reshape(len(rows), -1) if isinstance(rows, Tensor) else rows
+        fields.append([row.tobytes().rstrip(b"\0") for row in rows])  # padding differs by batch
+    return fields
 
 
-def _names(noted: list[list[Any]]) -> Counter[int]:
-    """Only now are the sums read, which on a device is a wait."""
-    lists = ([x if type(x) is list else x.tolist() for x in columns] for columns in noted)
-    return Counter(rng.derive_seed(row) for each in lists for row in zip(*each, strict=False))
+def _is_on_host(array: Any) -> bool:
+    return not isinstance(array, Tensor) or array.is_cpu
+
+
+class _Samples:
+    """Hashes of the first that a source gives."""
+
+    def __init__(self) -> None:
+        self.names = Counter[int]()
+        self._batches = self._bytes = 0
+
+    def note(self, batch: Any) -> None:
+        if self._batches < _BATCHES_NOTED and self._bytes < _BYTES_NOTED:
+            self._batches += 1
+            for sample in map(b"|".join, zip(*_fields(batch), strict=False)):
+                self._bytes += len(sample)
+                self.names[zlib.crc32(sample)] += 1
 
 
 def _have_in_common(one: Counter[int], other: Counter[int]) -> bool:

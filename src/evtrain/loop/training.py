@@ -1,6 +1,7 @@
 """The training loop: epochs, windows of batches, and when to validate."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -60,9 +61,9 @@ class Training:
         metainfo = getattr(feed.dataset, "metainfo", None)
         self._meta = None if metainfo is None else plain_mapping(metainfo, "The dataset's metainfo")
         if settings.overfit_batches:  # kept, so that shuffling cannot swap them for others
-            own = [each for each in self._first_batches(feed) if type(each) is not Filler]
-            rounds = zip(*session.ranks.exchange(own, "overfit_batches"), strict=False)
-            chosen = [batch for each in rounds for batch in each]
+            firsts = session.ranks.exchange(self._first_batches(feed), "overfit_batches")
+            in_turn = itertools.chain.from_iterable(zip(*firsts, strict=False))
+            chosen = [batch for batch in in_turn if type(batch) is not Filler]
             feed = Feed(chosen, "training", None, session.divide(trains=True))
             val = val if val is None else feed.source
         if feed.one_shot and feed.limit is None and (settings.max_epochs or 0) > run.epoch + 1:
