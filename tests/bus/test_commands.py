@@ -217,3 +217,29 @@ def test_a_fit_that_outlives_asyncio_runs_main_is_stopped_and_drained():
     assert (trainer.result.status, seen[-1].type) == ("stopped", "after_run")
     steps = [event.step for event in seen if isinstance(event, ev.AfterTrainIter)]
     assert steps == list(range(1, trainer.result.step + 1))
+
+
+async def test_a_call_that_is_cancelled_before_it_begins_is_made_again():
+    """As when `asyncio.run` ends, just as a subscriber hands an event to the loop."""
+    trainer, armed, seen = quiet(drain_timeout=5), threading.Event(), []
+    own = asyncio.current_task()
+
+    def cancel_all(loop, coroutine, **options):
+        loop.set_task_factory(None)
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        for each in asyncio.all_tasks(loop) - {own}:
+            each.cancel()
+        return task
+
+    @trainer.on(ev.BeforeRun)
+    async def arm(event):
+        own.get_loop().set_task_factory(cancel_all)
+        armed.set()
+
+    @trainer.on(ev.AfterTrainIter)
+    async def watch(event):
+        seen.append(event.step)
+
+    trainer.hook(ev.BeforeTrain)(lambda event, run: armed.wait(WAIT_S))
+    await trainer.afit(ones(3))
+    assert seen == [1, 2, 3]

@@ -5,7 +5,7 @@ import contextvars
 import logging
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, InvalidStateError, wait
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -53,7 +53,7 @@ class EventLoopHost:
 
     def __init__(self, borrowed: bool) -> None:
         self._borrowed = borrowed
-        self._portal: Future[BlockingPortal] = Future()
+        self._portal: Future[tuple[BlockingPortal, Future[None]]] = Future()  # and its end
         self._closed: Future[None] = Future()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -63,10 +63,12 @@ class EventLoopHost:
         return self._closed.done()
 
     async def serve(self) -> None:
+        ended = Future[None]()
         # Shielded: a cancelled `afit` still drains its subscribers here.
-        with anyio.CancelScope(shield=True):
+        with anyio.CancelScope(shield=True), contextlib.ExitStack() as scope:
+            scope.callback(ended.set_result, None)
             async with BlockingPortal() as portal:
-                self._portal.set_result(portal)
+                self._portal.set_result((portal, ended))
                 try:
                     await completion(self._closed)
                 finally:
@@ -89,8 +91,14 @@ class EventLoopHost:
             return function(*args)
 
         while True:
+            portal, ended = self._portal.result()
             try:
-                return self._portal.result().call(start)
+                call = portal.start_task_soon(start)
+                # A task that asyncio cancels before its first step never answers.
+                either: list[Future[Any]] = [call, ended]
+                wait(either, return_when=FIRST_COMPLETED)
+                call.cancel()
+                return call.result()
             except (RuntimeError, CancelledError):
                 if started or self.closed:
                     raise
