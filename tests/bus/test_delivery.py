@@ -6,6 +6,7 @@ import logging
 import os
 import queue
 import signal
+import subprocess
 import tempfile
 import threading
 import time
@@ -13,7 +14,7 @@ import time
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import WAIT_S, at_step, ones, quiet, record, run_script
+from kit import WAIT_S, at_step, ones, quiet, record, run_script, script
 
 import evtrain as ev
 
@@ -207,7 +208,7 @@ def test_a_critical_failure_fails_the_run(fails_on):
 
 @pytest.mark.parametrize("kind", ["plain", "async", "async that blocks the loop"])
 def test_a_stuck_subscriber_is_abandoned_and_the_rest_are_served(kind, caplog):
-    trainer = quiet(drain_timeout=0.5)
+    trainer = quiet(drain_timeout=1.5)
     release, healthy = threading.Event(), record(trainer)
 
     async def waits(event):
@@ -481,7 +482,7 @@ def test_what_a_laggard_publishes_still_arrives(caplog):
 
 
 def test_a_flush_that_gives_up_costs_the_slow_subscriber_nothing(caplog):
-    trainer = quiet(drain_timeout=0.5)
+    trainer = quiet(drain_timeout=1.5)
     seen = held_until_the_end(trainer, ev.AfterTrainIter)
     at_step(trainer, 3, lambda: asyncio.run(trainer.flush()))
     trainer.fit(ones(5))
@@ -583,3 +584,27 @@ def test_a_signals_handler_that_publishes_overtakes_no_event(monkeypatch):
         signal.signal(signal.SIGUSR2, before)
     assert [event.seq for event in seen] == sorted(event.seq for event in seen)
     assert len([*ev.replay(result.log_dir, Signalled)]) == 1
+
+
+def test_time_that_the_process_is_suspended_is_nobodys_fault():
+    program = script("""
+        import signal, time
+        from kit import *
+
+        def ctrl_z(*arguments):
+            time.sleep(0.2)  # for the watchdog and the drain to look, before and after
+            signal.raise_signal(signal.SIGSTOP)
+            time.sleep(0.2)
+
+        trainer = quiet(drain_timeout=1.5, stall_timeout=1.5)
+        stalls = record(trainer, ev.Stalled)
+        at_step(trainer, 1, ctrl_z)
+        trainer.on(ev.AfterRun)(ctrl_z)
+        print(trainer.fit(ones(2)).subscribers["ctrl_z"].delivered, stalls)
+    """)
+    with subprocess.Popen(**program, stdout=subprocess.PIPE, text=True) as process:
+        for _ in range(2):
+            os.waitpid(process.pid, os.WUNTRACED)
+            time.sleep(1.6)  # the passing of time is what is tested
+            process.send_signal(signal.SIGCONT)
+        assert process.stdout.read() == "1 []\n"

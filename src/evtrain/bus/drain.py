@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 
 from evtrain.bus.actor import Actor
+from evtrain.bus.clock import AwakeClock
 
 logger = logging.getLogger("evtrain")
 
@@ -21,6 +22,7 @@ class Drain:
     def __init__(self, timeout_s: float, give_up: Callable[[Actor], None]) -> None:
         self._timeout_s = timeout_s
         self._give_up = give_up
+        self._clock = AwakeClock()
         self._progress: dict[Actor, tuple[int, float]] = {}
         self._next_report = time.monotonic() + _FIRST_REPORT_S
 
@@ -33,13 +35,13 @@ class Drain:
             for actor, marker in markers.items()
             if not marker.done() and not (caller and actor.flushing)
         ]:
-            now = time.monotonic()
+            now, awake_s = time.monotonic(), self._clock.seconds()
             for actor in behind:
                 handled = actor.stats.delivered + actor.stats.failed
-                seen, since = self._progress.get(actor, (-1, now))
+                seen, since = self._progress.get(actor, (-1, awake_s))
                 if handled != seen or actor.flushing or now < actor.starting_until:
-                    self._progress[actor] = handled, now
-                elif now - since >= self._timeout_s:
+                    self._progress[actor] = handled, awake_s
+                elif awake_s - since >= self._timeout_s:
                     self._give_up(actor)
             if now >= self._next_report:
                 self._next_report = now + _REPORT_EVERY_S

@@ -1,11 +1,13 @@
 """Saying where the training thread stands when it has not come back for too long."""
 
 import logging
+import math
 import sys
 import threading
 import time
 import traceback
 
+from evtrain.bus.clock import AwakeClock
 from evtrain.bus.core import Bus
 from evtrain.events import Stalled
 from evtrain.loop.control import Control
@@ -17,18 +19,21 @@ class Watchdog:
     """Make it on the training thread. The bus's dispatcher calls `check` in each round."""
 
     def __init__(self, bus: Bus, control: Control, timeout_s: float | None) -> None:
-        self._timeout_s = timeout_s
+        self._timeout_s = math.inf if timeout_s is None else timeout_s
         self._bus, self._control = bus, control
         self._thread = threading.get_ident()
-        self._reported: float | None = None
+        self._clock = AwakeClock()
+        self._served_at: float | None = None
+        self._due_s = math.inf  # by the clock
         control.served_at = time.monotonic()
 
     def check(self) -> None:
-        since, timeout_s = self._control.served_at, self._timeout_s
-        seconds = time.monotonic() - since
-        if timeout_s is None or seconds < timeout_s or since == self._reported:
+        served_at, awake_s = self._control.served_at, self._clock.seconds()
+        if served_at != self._served_at:
+            self._served_at, self._due_s = served_at, awake_s + self._timeout_s
+        if awake_s < self._due_s:
             return
-        self._reported = since
+        self._due_s, seconds = math.inf, time.monotonic() - served_at
         stack = "".join(traceback.format_stack(sys._current_frames().get(self._thread)))
         # Logged as well, because on a device that hangs, events wait behind its numbers.
         logger.warning("No step has ended for %.0f s. The loop stands at:\n%s", seconds, stack)
