@@ -343,3 +343,12 @@ async def test_silent_clients_are_let_go_and_idle_connections_make_room(monkeypa
         assert len(select.select(idle, [], [], 0)[0]) >= 6  # closed
     monitor.leave_soon()
     await serving
+
+
+async def test_it_waits_for_a_busy_dashboard_to_see_the_end(http, paused_run, recorder):
+    async with paused_run() as trainer:
+        await http.get("/status?dashboard")
+        trainer.send(ev.Stop())
+        await recorder.wait_for(ev.AfterRun)
+        await asyncio.sleep(1.5)  # the passing of time is what is tested
+        assert (await http.get("/status?dashboard")).json()["status"] == "stopped"

@@ -80,7 +80,8 @@ class Actor:
         self.abandon()
 
     def join(self, timeout_s: float) -> None:
-        if self.thread.is_alive() and not self.stats.abandoned:
+        has_to_stop = isinstance(self.mailbox.subscription.owner, Service)
+        if self.thread.is_alive() and (has_to_stop or not self.stats.abandoned):
             self.thread.join(timeout_s)
 
     def abandon(self) -> None:

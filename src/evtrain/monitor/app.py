@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import anyio
 import uvicorn
@@ -32,7 +32,8 @@ from evtrain.monitor.prometheus import Exposition
 from evtrain.monitor.status import ERROR_FRAME, RunStatus
 
 _CATCH_UP_S = 0.5  # the most that an answer waits for the journal to be read
-_LAST_LOOK_S = 1.0  # for a dashboard to see how the run ended
+_LAST_LOOK_S = 1.0  # for dashboards to see how the run ended
+_SLOW_LOOK_S = 5.0  # for the first of them, which may be busy or have a dialog open
 _LAST_EVENTS_S = 2.0  # for streams to get there
 
 
@@ -106,7 +107,7 @@ class Monitor:
         self._reader, self._summary = Reader(log_dir), SummaryWithCurves()
         self._damage: JournalError | None = None
         self._waiting_commands = 0
-        self._looked_at = -math.inf
+        self._looked_at, self._has_shown_end = -math.inf, False
 
     def leave_soon(self) -> None:
         """Once clients have had a moment for the last events. For any thread."""
@@ -146,7 +147,10 @@ class Monitor:
     async def _wind_down(self, server: uvicorn.Server, leave: Callable[[], object]) -> None:
         while not (self._leaving and server.started):  # noqa: ASYNC110
             await anyio.sleep(0.05)
-        watched = time.monotonic() - self._looked_at < 2 * _LAST_LOOK_S
+        watched = time.monotonic() - self._looked_at < _SLOW_LOOK_S
+        with anyio.move_on_after(_SLOW_LOOK_S):
+            while watched and not self._has_shown_end:  # noqa: ASYNC110
+                await anyio.sleep(0.05)
         await anyio.sleep(_LAST_LOOK_S if watched else 0.05)
         server.should_exit = True  # it takes no more requests, and waits for running ones
         await anyio.sleep(_LAST_EVENTS_S)
@@ -210,9 +214,11 @@ class Monitor:
         return _EventStream(feed, names or None, query.since)
 
     async def status(self, request: Request) -> Response:
+        status = await self._status()
         if "dashboard" in request.query_params:
             self._looked_at = time.monotonic()
-        return Response((await self._status()).model_dump_json(), media_type="application/json")
+            self._has_shown_end = status.status in get_args(events.Status) and not status.loading
+        return Response(status.model_dump_json(), media_type="application/json")
 
     async def metrics(self, request: Request) -> Response:
         text = Exposition(await self._status()).render()
