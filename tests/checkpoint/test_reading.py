@@ -292,3 +292,15 @@ def test_nothing_that_was_loaded_holds_the_checkpoints_files(layer):
     resumed.fit(loader(), resume=path)
     assert str(path.parent) not in Path("/proc/self/maps").read_text()
     torch.testing.assert_close(loaded.model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_buffer_that_cannot_be_deep_copied_is_loaded():
+    def make(scale):
+        model = network()
+        model.register_buffer("graph", (scale * torch.eye(3)).to_sparse_csr())
+        return trainer(model, max_epochs=1)
+
+    loaded = make(1)
+    loaded.load(make(2).fit(loader()).checkpoint)
+    assert loaded.model.graph.values().tolist() == [2, 2, 2]

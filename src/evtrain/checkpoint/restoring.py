@@ -84,7 +84,7 @@ def load_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> No
 
     names = [name for name in live if plain(name) in weights]
     buffers = [n for n in names if not isinstance(live[n], nn.Parameter) and not is_lazy(live[n])]
-    backup = {plain(name): copy.deepcopy(_detached(live[name])) for name in buffers}
+    backup = {plain(name): _copy_of(live[name]) for name in buffers}
     try:
         if not any(map(is_lazy, live.values())):  # a lazy module wants all of its parts at once
             load(weights, buffers)
@@ -94,8 +94,8 @@ def load_model(model: nn.Module, saved: Saved, weights: Mapping[str, Any]) -> No
     load(weights, names)
 
 
-def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
+def _copy_of(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def _own_part(state: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
