@@ -29,13 +29,15 @@ def _advice(
             )
     waited = timing.seconds.get("subscribers", 0.0)
     slowest = max(subscribers, key=lambda name: subscribers[name].seconds, default=None)
+    # A failure that comes after `AfterRun` is missed by everyone.
+    failures = sum(stats.error is not None for stats in subscribers.values())
     for name, stats in subscribers.items():
         if stats.cpu_seconds > 0.25 * total:
             yield (
                 f"The subscriber {name} computed for {stats.cpu_seconds:.1f} s beside training, "
                 "which shares the GIL with it. Give it process=True or every_n_steps."
             )
-        elif stats.dropped and not stats.abandoned and stats.peak_lag:
+        elif stats.dropped > failures and not stats.abandoned and stats.peak_lag:
             yield f"The subscriber {name} missed {stats.dropped:,} events. Give it every_n_steps."
         elif name == slowest and min(waited, stats.seconds) > 0.2 * total:
             yield (
