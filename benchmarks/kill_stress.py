@@ -77,7 +77,7 @@ class Process:
         self._process.start()
         report.close()
 
-    def first_step(self):
+    def next_step(self):
         try:
             if self._steps.poll(START_TIMEOUT_S):
                 return self._steps.recv()
@@ -127,8 +127,10 @@ def stress(root, options):
     for _ in range(options.kills):
         job = Process(broken, checkpoint, 10**9, options.workers)
         training = chance.random() < 0.9  # the others die as they start or load
-        if training and (resumed := job.first_step()) < reached:
+        if training and (resumed := job.next_step()) < reached:
             sys.exit(f"Step {reached} was reported saved, but the job resumed at {resumed}.")
+        if training and chance.random() < 0.5:  # however slow the machine, these get to save
+            reached = job.next_step()
         time.sleep(chance.uniform(0, options.lifetime))
         reached = max([reached, *job.kill()])
         in_saves += training and caught_in_a_save(directory)

@@ -67,7 +67,7 @@ class Soak:
         theirs.close()
         try:
             weights = self._listen(line, process)
-            process.join(job.patience_s)
+            process.join(max(job.patience_s, 30))
             code, due = process.exitcode, 0 if kills == self.counts["SIGKILL"] else -signal.SIGKILL
             checks.require(code == due, f"The job's exit status is {code}, and not {due}.")
             checks.check_released(lambda: checks.processes_in(job.scratch), job.patience_s)

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import signal
@@ -22,6 +23,10 @@ os.environ["OMP_NUM_THREADS"] = "1"  # in a program, more would spin while other
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each program would compile evtrain anew
 # A shell's background job ignores Ctrl-C, and so would the programs that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection of all that is imported would stop every thread for a second
 
 
 def pytest_runtest_setup(item):

@@ -266,6 +266,8 @@ async def test_the_service_streams_runs_and_refuses_bad_requests():
         assert live[-1].status == "finished"
         assert await read(client, short) == live  # for one who comes after the end
         assert await read(client, short, since=live[-1].seq) == []
+        # It answers once the run has given up its place.
+        assert (await client.delete(f"/runs/{short}")).json()["status"] == "finished"
 
         long, _ = [await start(client, epochs=100_000) for _ in range(2)]
         first = await read(client, long, count=5)

@@ -100,7 +100,7 @@ PLANTED = {
 @pytest.mark.parametrize("complaint", PLANTED)
 def test_a_planted_fault_is_found(complaint, soak, monkeypatch, tmp_path):
     checks = soak.checks
-    patience = 1 if complaint == "Deadlock" else 60
+    patience = 2 if complaint == "Deadlock" else 60
     # With this seed the first fit is a plain `fit`, with nothing that is slow to start or end.
     options = soak.parse(["--steps=3", f"--patience={patience}", "--seed=54"])
     victim = soak.Soak(tmp_path.resolve(), None, options)

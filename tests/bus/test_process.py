@@ -108,7 +108,7 @@ def test_a_stuck_one_is_abandoned_and_killed_with_what_it_started():
 
 
 def test_starting_its_process_does_not_count_as_being_stuck():
-    trainer = quiet(drain_timeout=0.5)
+    trainer = quiet(drain_timeout=2)
 
     class SlowToLoad(ev.Subscriber):
         process = True
@@ -117,7 +117,7 @@ def test_starting_its_process_does_not_count_as_being_stuck():
             return type(self), (), True
 
         def __setstate__(self, state):
-            time.sleep(1)
+            time.sleep(3)
 
         @ev.on(ev.AfterTrainIter)
         def handle(self, event):

@@ -7,11 +7,24 @@ import os
 import re
 import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import pyte
 import pytest
-from kit import EVTRAIN, ROOT, cli, is_gone, ones, quiet, run_script, script, steps_in
+from kit import (
+    EVTRAIN,
+    ROOT,
+    WAIT_S,
+    at_step,
+    cli,
+    is_gone,
+    ones,
+    quiet,
+    run_script,
+    script,
+    steps_in,
+)
 
 import evtrain as ev
 
@@ -88,6 +101,14 @@ async def flaky_network(link, budgets):
             await asyncio.gather(*relays, return_exceptions=True)
 
 
+async def status_once(run, holds):
+    """An answer waits only a moment for the journal, or for another monitor."""
+    async with asyncio.timeout(WAIT_S):
+        while not holds(status := await run.status()):
+            pass
+    return status
+
+
 async def test_a_client_joins_late_is_cut_off_rejoins_and_steers_the_run():
     cuts = [5, 30_011, 40_037, 777, 20_000]
     with job() as (process, link, helper):
@@ -100,7 +121,7 @@ async def test_a_client_joins_late_is_cut_off_rejoins_and_steers_the_run():
             assert cuts == []
 
             paused = await run.send(ev.Pause())
-            assert ((status := await run.status()).status, status.step) == ("paused", paused.step)
+            assert (await status_once(run, lambda x: x.status == "paused")).step == paused.step
             saved = await run.send(ev.Save())
             assert (saved.step, ev.load_weights(saved.detail)["w"]) == (paused.step, -paused.step)
             assert (await run.send(ev.Resume())).step == paused.step
@@ -121,7 +142,9 @@ async def test_a_folder_is_followed_across_a_kill_and_a_resume():
         follower = ev.connect("run", ev.BeforeRun, ev.AfterRun, timeout=None)
         assert [(await anext(follower)).type for _ in range(3)][-1] == "before_run"
         assert (await ev.connect(other).send(ev.Save())).applied
-        assert "Journal" in (await ev.connect(other).status()).subscribers
+        assert (
+            "Journal" in (await status_once(ev.connect(other), lambda x: x.subscribers)).subscribers
+        )
         ahead = (await ev.connect(link).status()).step + 20
         async for event in ev.connect("run", ev.AfterTrainIter):
             if event.step > ahead:
@@ -303,8 +326,12 @@ async def test_a_quiet_run_survives_cuts_and_reads_that_time_out(server, paused_
         assert [(await anext(run)).step for _ in range(3)] == [1, 2, 3]
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(run), 0.01)
+        back = threading.Event()
+        at_step(trainer, 5, lambda: back.wait(WAIT_S))  # or the monitor could be gone by then
         trainer.send(ev.Resume())
-        assert [event.step async for event in run] == list(range(4, 11))
+        assert (await anext(run)).step == 4
+        back.set()
+        assert [event.step async for event in run] == list(range(5, 11))
 
 
 async def test_damage_in_a_live_run_ends_its_streams_and_commands_still_work(server, paused_run):
@@ -329,4 +356,6 @@ async def test_a_command_that_was_given_up_before_the_run_is_not_applied(server,
         await asyncio.wait_for(ev.connect(server.link).send(ev.Stop()), 0.3)
     async with paused_run():
         assert (await ev.connect(server.link).send(ev.Save())).applied
-        assert (await ev.connect(server.link).status()).status == "paused"
+        assert (
+            await status_once(ev.connect(server.link), lambda x: x.checkpoints)
+        ).status == "paused"

@@ -13,6 +13,8 @@ from tqdm import tqdm
 
 import evtrain as ev
 
+ADVICE = r"(.* (took|computed|lagged) .*\n)*"  # which a busy machine can bring on
+
 
 class Spied(ev.ProgressBar):
     """Keeps every bar that it makes, with its moves."""
@@ -161,7 +163,7 @@ def test_a_pipe_gets_timed_lines_of_plain_numbers(capsys):
     err = capsys.readouterr().err
     shown = r"foo=0\.123, bar/baz=1, loss=2, val/loss=5, mean_epoch=1\.5"
     line = rf"\d\d:\d\d:\d\d Epoch \d: 100% 3/3 \[[^\r\x1b]*?, {shown}\]\n"
-    assert re.fullmatch(rf"({line}){{2}}.* samples/s\nTime: .*\n", err)
+    assert re.fullmatch(rf"({line}){{2}}.* samples/s\nTime: .*\n{ADVICE}", err)
 
 
 def test_a_notebook_gets_no_escapes():
@@ -170,7 +172,8 @@ def test_a_notebook_gets_no_escapes():
         quiet(progress_bar_refresh_rate=1).fit(ones(2), ones(2))
     assert "\x1b" not in notebook.getvalue()
     assert re.fullmatch(
-        r"Epoch 0: 100%.* 4/4 .*\n.* steps/s.*\nTime: .*\n", notebook.getvalue().split("\r")[-1]
+        rf"Epoch 0: 100%.* 4/4 .*\n.* steps/s.*\nTime: .*\n{ADVICE}",
+        notebook.getvalue().split("\r")[-1],
     )
 
 

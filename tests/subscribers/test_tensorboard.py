@@ -302,10 +302,14 @@ def test_the_real_server_shows_it_all(reader):
                 with direct.open(f"{url}data/{route}?{urllib.parse.urlencode(query)}") as reply:
                     return json.load(reply)
 
+            def has_loaded():
+                scalars, texts = get("plugin/scalars/tags"), get("plugin/text/tags")
+                ends = [scalars.get(run, ()) for run in ("run1", "run2")]
+                has_ends = all("train/loss_epoch" in each for each in ends) and "overlap" in scalars
+                return has_ends and "train/text" in texts.get("run2", ())
+
             deadline = time.monotonic() + WAIT_S
-            while (
-                len(get("plugin/text/tags").get("run2", [])) + len(get("plugin/scalars/tags")) < 4
-            ):
+            while not has_loaded():
                 assert time.monotonic() < deadline  # the server does not say when it has loaded
                 time.sleep(0.1)
 

@@ -153,8 +153,9 @@ def test_media_are_stored_at_their_step():
 
 
 def test_points_reach_the_disk_while_the_run_is_open():
-    tracker, deadline = ev.WandbLogger(), time.monotonic() + 10  # W&B's own interval is 15 s
+    tracker = ev.WandbLogger()
     tracker.before_run(ev.BeforeRun())
+    deadline = time.monotonic() + 10  # W&B's own interval is 15 s
     try:
         tracker.after_train_iter(ev.AfterTrainIter(step=1, metrics={"on disk": 1}))
         tracker.caught_up()

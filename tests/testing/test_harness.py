@@ -80,7 +80,7 @@ async def test_leaving_raises_what_no_drain_has_and_several_errors_come_as_a_gro
 
 async def test_a_stuck_handler_fails_the_drain_and_is_cancelled():
     cancelled = asyncio.Event()
-    async with Harness(drain_timeout=0.1) as harness:
+    async with Harness(drain_timeout=2) as harness:
 
         @harness.on(ev.AfterRun)
         async def stuck(event):
