@@ -47,7 +47,7 @@ def training():
 
 
 def event_loop():
-    delay(asyncio.Event, "set", 0.04)
+    delay(asyncio.Event, "set", 0.04, lambda event: not event.is_set())
 
 
 KINDS = {kind.__name__: kind for kind in (built_ins, handlers, bus, training, event_loop)}
