@@ -39,7 +39,7 @@ def _advice(
             )
         elif stats.dropped > failures and not stats.abandoned and stats.peak_lag:
             yield f"The subscriber {name} missed {stats.dropped:,} events. Give it every_n_steps."
-        elif name == slowest and min(waited, stats.seconds) > 0.2 * total:
+        elif name == slowest and stats.delivered > 1 and min(waited, stats.seconds) > 0.2 * total:
             yield (
                 f"The subscriber {name} lagged by up to {stats.peak_lag:,} events, and the fit "
                 f'waited {waited:.1f} s. Give it every_n_steps, or overflow="drop_oldest".'

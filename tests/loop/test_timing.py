@@ -104,6 +104,13 @@ def test_a_lagging_subscriber_is_named_and_waiting_for_it_counts(overflow, monke
     assert ("tokens" in result.summary(), capsys.readouterr().err.count("Time:")) == (False, 0)
 
 
+def test_a_wait_for_a_single_event_brings_no_advice_to_thin_it(monkeypatch):
+    monkeypatch.setattr(advice, "_WORTH_ADVICE_S", 0)
+    trainer = quiet()
+    trainer.on(ev.AfterRun)(lambda event: time.sleep(0.3))  # as a monitor's leaving does
+    assert "every_n_steps" not in trainer.fit(ones(1)).summary()
+
+
 def burn(seconds):
     until = time.thread_time() + seconds
     while time.thread_time() < until:
