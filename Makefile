@@ -9,8 +9,9 @@ INSTALL := $(BIN)/python -m pip install --quiet '$(TORCH)' --editable
 demo: $(VENV)/.core
 	$(BIN)/evtrain demo
 
+# Three processes keep two cores busy, as many tests wait for a program or a timeout.
 test: $(VENV)/.dev $(VENV)/seaweedfs
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
